@@ -8,7 +8,7 @@ from queue_doctor.backends.cortex import expressions as message
 from queue_doctor.backends.cortex import facts, payloads, remedies
 from queue_doctor.backends.cortex.expressions import DLQ_SUFFIX
 from queue_doctor.backends.cortex.operator import CortexOperator
-from queue_doctor.backends.declaration import IdType, Listing, OldJobs, Phase, Rows, System, long_before
+from queue_doctor.backends.declaration import IdType, Listing, OldJobs, Phase, Rows, System
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.db.catalog import Schema
 from queue_doctor.model.failures import LongFailures, NearExpiries
@@ -98,7 +98,7 @@ class Cortex(Backend):
                 FROM {queues} AS own
             """,
             kept_since=lambda _queue: "timestamptz '-infinity'",
-            old_jobs=OldJobs(lambda now: f"archived_at < {long_before(now)}", Phase.COMPLETED),
+            old_jobs=OldJobs(phase=Phase.COMPLETED),
             # A requeue with no reason and a timeout leave the same row.
             failures_show_workers=False,
             why_no_payload=None if sees_bodies else "the role may not read messages.body",

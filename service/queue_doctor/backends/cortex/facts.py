@@ -7,7 +7,6 @@ from queue_doctor.backends.cortex import expressions as message
 from queue_doctor.backends.cortex.expressions import DEAD_LETTER_HOURS, PENDING_HOURS
 from queue_doctor.backends.cortex.revision import Revision, revision_of
 from queue_doctor.backends.declaration import Phase
-from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader.backlog import LastCompleted, served_queues
 from queue_doctor.backends.reader.error_groups import error_key
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Pool, Question, Size, error_of, no_read, sample_ids
@@ -39,34 +38,36 @@ class StrandedMessages(Drift):
     as_of: datetime
 
 
-def _functions(layout: SchemaLayout) -> str:
-    source = "CASE WHEN proname = 'recover_timeouts' THEN prosrc END"
-    return f"SELECT proname AS name, {source} AS source FROM pg_catalog.pg_proc WHERE pronamespace = {layout.oid}"
+def _ask_functions(question: Question) -> Ask | None:
+    """The fact does not list pg_proc among its `calls`, since without it the revision still has its defaults."""
+    if question.layout.refused("pg_proc"):
+        return None
+    select = f"""
+        SELECT proname AS name, CASE WHEN proname = 'recover_timeouts' THEN prosrc END AS source
+        FROM pg_catalog.pg_proc WHERE pronamespace = {question.layout.oid}
+    """
+    return Ask({"functions": select})
 
 
-def _ask_revision(question: Question) -> Ask | None:
-    return None if question.layout.refused("pg_proc") else Ask({"functions": _functions(question.layout)})
-
-
-def _parse_revision(question: Question, answers: Answers) -> Sections:
+def _parse_functions(question: Question, answers: Answers) -> Sections:
     rows, queues = answers["functions"], dict(question.found[Queues].by_name)
-    revision = revision_of([row["source"] for row in rows if row["source"] is not None], [row["name"] for row in rows])
+    present = {row["name"] for row in rows}
+    revision = revision_of([row["source"] for row in rows if row["source"] is not None], present)
     for name, row in question.found[QueueRows].by_name.items():
         if row["is_dlq"] and revision.may_delete:
             queues[name] = replace(queues[name], keep_waiting_seconds=DEAD_LETTER_HOURS * 3600)
-    return {Revision: revision, Queues: Queues(queues)}
+    return {Revision: revision, Queues: Queues(queues), Drifts: question.layout.refused("pg_proc") or _missing(present)}
 
 
-def _missing_functions(question: Question, answers: Answers) -> Sections:
+def _missing(present: set[str]) -> Drifts:
     """The bus records no version, so only absences and strays show."""
-    present = {row["name"] for row in answers["functions"]}
     # With none at all this is a copy of the tables, as on a logical replica, where nothing is meant to run.
     missing = [
         Drift("missing", f"{name}()", f"the bus's function {name}() is missing", effect, stops_work=name == _STOPS_WORK)
         for name, effect in FUNCTIONS.items()
         if name not in present and FUNCTIONS.keys() & present
     ]
-    return {Drifts: Drifts(missing)}
+    return Drifts(missing)
 
 
 def _ask_stranded(question: Question) -> Ask:
@@ -189,10 +190,9 @@ def _only_if_archiving(question: Question, _answers: Answers) -> Sections:
 
 
 FACTS = (
-    Fact("the bus's functions", [Revision], _ask_revision, _parse_revision, uses=[Queues], improves=[Queues]),
+    Fact("the bus's functions", [Revision, Drifts], _ask_functions, _parse_functions, uses=[Queues], improves=[Queues]),
     Fact("the dead letters", [DeadLetters], _ask_dead_letters, _parse_dead_letters, uses=[Revision]),
     Fact("what blocks recovery", [Maintenance], _ask_blockers, _parse_blockers, uses=[Revision]),
-    Fact("the bus's missing functions", [Drifts], _ask_revision, _missing_functions, calls=["pg_proc"]),
     Fact("the stray messages", [Drifts], _ask_stranded, _with_stranded, uses=[Drifts], is_slow_moving=True),
     Fact(
         "the requeued messages", [Backlogs], _ask_requeues, _with_requeues, after=[JobCounts, Revision], uses=[Backlogs]
