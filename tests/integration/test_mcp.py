@@ -150,10 +150,11 @@ def test_the_in_process_server_and_the_service_offer_the_same_prompts(lab):
     with_client("mcp-queue-doctor", lab.environment(), use_the_prompts)
     with service(lab.environment()) as running:
         asyncio.run(over_http(running.url))
-        for body in ('{"jsonrpc": ', "[" * 9000, b"\xff", ""):
+        codes = {'{"jsonrpc": ': -32700, "[" * 9000: -32700, b"\xff": -32700, "": -32700, "NaN": -32600}
+        for body, code in codes.items():
             headers = {"Accept": "application/json", "Content-Type": "application/json"}
             answer = running.client.post("/mcp", content=body, headers=headers)
-            assert (answer.status_code, answer.json()["error"]["code"]) == (400, -32700)
+            assert (answer.status_code, answer.json()["error"]["code"]) == (400, code)
 
 
 def test_a_line_that_is_not_json_gets_one_parse_error_and_the_server_carries_on():
