@@ -152,7 +152,8 @@ class Recent:
 
     where: Callable[[str], str]
     """Turns the SQL for that time into a condition that an index can serve."""
-    newest_first: str
+    sort_key: str
+    """What that index orders them by, from the oldest to the newest."""
     source: Callable[[str], str] | None = None
     """Another FROM for that time, such as a log of events. It must still call the job's row `job`."""
     finished_at: str | None = None

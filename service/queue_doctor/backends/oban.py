@@ -105,7 +105,7 @@ class Oban(Backend):
 
         def finished(state: str) -> Rows:
             time = f"job.{_FINAL_TIMES[state]}"
-            return Rows(f"job.state = '{state}'", Recent(lambda since: f"{time} >= {_utc(since)}", f"{time} DESC"))
+            return Rows(f"job.state = '{state}'", Recent(lambda since: f"{time} >= {_utc(since)}", time))
 
         names = f"""
             SELECT name FROM unnest(enum_range(NULL::{layout.name_of("oban_job_state")})) AS phase,

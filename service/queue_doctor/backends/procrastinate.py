@@ -78,7 +78,7 @@ class Procrastinate(Backend):
                 return f"event.id BETWEEN {ids} AND event.type = '{kind}' AND event.at >= {since}{also}"
 
             source = f"{events} AS event JOIN {jobs} AS job ON job.id = event.job_id"
-            return Recent(where, "event.id DESC", lambda _: source, finished_at="event.at")
+            return Recent(where, "event.id", lambda _: source, finished_at="event.at")
 
         def is_old(now: str) -> str:
             time = long_before(now)

@@ -90,7 +90,7 @@ class BullMq(Backend):
     def describe(self, schema: Schema) -> System:
         layout = SchemaLayout(schema)
         table, columns = layout.name_of, job.columns(layout)
-        recent = Recent(lambda since: f"finished_at_ms >= {job.in_ms(since)}", "finished_at_ms DESC")
+        recent = Recent(lambda since: f"finished_at_ms >= {job.in_ms(since)}", "finished_at_ms")
         # Spelled out, because each state has a partial index of its own.
         is_waiting = "(state = 'waiting' OR state = 'delayed' OR state = 'waiting-children')"
         # With nothing that only a waiting job has, failed ones are counted from their index alone.

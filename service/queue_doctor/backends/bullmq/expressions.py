@@ -230,7 +230,7 @@ def deleted_failures(table: TableNamer, kept: Columns) -> Rows:
         more={"is_tick": "false"},
     )
     is_deleted = f"event = 'failed' AND {is_gone(table, 'job.queue', 'job.id')}"
-    return Rows(is_deleted, Recent(lambda _since: "true", "created_at_ms DESC", last_events), columns=columns)
+    return Rows(is_deleted, Recent(lambda _since: "true", "created_at_ms", last_events), columns=columns)
 
 
 def flows(table: TableNamer) -> Flows:

@@ -67,7 +67,7 @@ def failed_at(ended_attempts: str = ENDED_ATTEMPTS) -> str:
     Where undoing that gives an impossible time, someone has changed the row since, and `updated_at` says when.
     The bound has slack: a job can fail between the start of a statement and its first read.
     """
-    estimate = f"run_at - exp(least({ended_attempts}, 10)) * interval '1s'"
+    estimate = f"run_at - make_interval(secs => exp(least({ended_attempts}, 10)))"
     return (
         "CASE WHEN last_error IS NULL THEN greatest(run_at, updated_at)\n"
         f"      WHEN {estimate} BETWEEN created_at AND statement_timestamp() + interval '2s'\n"

@@ -74,7 +74,7 @@ class PgBoss(Backend):
     def describe(self, schema: Schema) -> System:
         layout = Layout(schema)
         jobs, queues, is_indexed = layout.name_of("job"), layout.name_of("queue"), layout.has_history_indexes
-        recent = Recent(lambda since: f"completed_on >= {since}", "completed_on DESC")
+        recent = Recent(lambda since: f"completed_on >= {since}", "completed_on")
         claimed_at = layout.optional("queue", "monitor_claim_on", "timestamptz")
         table, paused_on = (
             layout.optional("queue", "table_name", "text"),

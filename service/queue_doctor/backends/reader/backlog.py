@@ -96,10 +96,8 @@ def _past_sample(question: Question, queues: int) -> tuple[str, str]:
         before = f"{in_queue} AND NOT {rows.recent.where('mark')}"
         # The last job of a stretch has waited longest in a backlog that grew, but least in a nightly batch. So it
         # comes with enough of the first ones that it cannot decide what a short wait is.
-        stretch = partial(jobs_in, phases=Phase.COMPLETED, columns=columns, native=before, since=f"mark - {step}")
-        from_first = replace(rows.recent, newest_first=rows.recent.newest_first.removesuffix(" DESC"))
-        backwards = replace(system, rows={Phase.COMPLETED: replace(system.rows[Phase.COMPLETED], recent=from_first)})
-        probe = f"({stretch(backwards, latest=9)} UNION ALL {stretch(system, latest=1)})"
+        stretch = partial(jobs_in, system, Phase.COMPLETED, columns, native=before, since=f"mark - {step}")
+        probe = f"({stretch(latest=-9)} UNION ALL {stretch(latest=1)})"
         marks = f"generate_series({bound(now)}, {bound(now - HISTORY)}, -{step}) AS mark"
         return f"SELECT job.* FROM {marks}, LATERAL {probe} AS job UNION ALL {last}", "true"
     # The last job of a pool, and a sample of the others.

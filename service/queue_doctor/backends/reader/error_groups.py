@@ -1,6 +1,6 @@
 """Groups failures by error inside the database, and finds the jobs with one of those errors again.
 
-`stages` takes two relations. `read` has a row for each job that failed in the window:
+`read` is a SELECT with a row for each job that failed in the window:
 
     name text, message text, labels text     the queue; the error cut to READ_CHARACTERS; '' or its type and code
     failed_at timestamptz
@@ -18,7 +18,7 @@ from datetime import datetime
 from functools import lru_cache
 
 from queue_doctor.backends.reader.error_shares import Totals, scaled_up, totals_of
-from queue_doctor.db.sql import Row, epoch, literal, regex, rows_as_json, time_of
+from queue_doctor.db.sql import Row, epoch, literal, regex, time_of
 from queue_doctor.model.failures import Ending, ErrorGroup, Failures, RawError
 from queue_doctor.model.remedies import ErrorSelector, Proof
 from queue_doctor.triage.fingerprint import COMPARED_CHARACTERS
@@ -65,12 +65,13 @@ def minute_of(time: str) -> str:
     return f"floor({epoch(time)} / 60)"
 
 
-def stages(read: str, counted: str) -> str:
+def groups(read: str, burst_failures: int) -> str:
+    """A SELECT of the `errors` that `parse` reads. They are given minute by minute if there are enough for a burst."""
     key = error_key("message", "labels", collate=' COLLATE "default"')
     # Identical messages are folded first, so that the regular expressions run once for each. If that still leaves too
     # much text, they run on the repeated ones and on a sample of the rest.
     return f"""
-        by_text AS (
+        WITH by_text AS (
             SELECT name, message COLLATE "C", labels COLLATE "C", {minute_of("failed_at")} AS minute,
                    count(*) AS jobs, count(*) FILTER (WHERE NOT is_final) AS retrying,
                    min(failed_at) AS first_at, max(failed_at) AS last_at,
@@ -88,26 +89,22 @@ def stages(read: str, counted: str) -> str:
                                           count(*) OVER (PARTITION BY name) / {_FEWEST_KEYED_PER_QUEUE}) AS one_in
                       FROM by_text) AS thinned
                 GROUP BY 1, 2, 3) AS by_shape
-        ), sampled AS (
-            SELECT name, {_MINUTES}, {epoch("min(first_at)")} AS first_at, {epoch("max(last_at)")} AS last_at
-            FROM ({counted}) AS counted GROUP BY 1
         )
-    """
-
-
-def columns(burst_failures: int) -> str:
-    """A select list over the `stages`, for `parse` to read."""
-    groups = f"""
         SELECT name, is_whole, CASE WHEN rank <= {_GROUPS_PER_QUEUE} THEN key END AS key,
                min(message) AS message, min(labels) AS labels,
                sum(jobs) AS jobs, sum(retrying) AS retrying, {epoch("min(first_at)")} AS first_at,
                -- A running retry may be about to succeed, so its start must not pass for a fresh failure.
                {epoch("coalesce(max(certain_at), max(last_at))")} AS last_at,
-               CASE WHEN sum(sum(jobs)) OVER () >= {burst_failures} OR EXISTS (TABLE sampled)
+               CASE WHEN sum(sum(jobs)) OVER () >= {burst_failures}
                     THEN string_agg(minutes, ' ') END AS minutes
         FROM by_key GROUP BY 1, 2, 3
     """
-    return f"{rows_as_json(groups)} AS errors, {rows_as_json('TABLE sampled')} AS sampled"
+
+
+def totals(counted: str) -> str:
+    """A SELECT of the `sampled` that `parse` reads."""
+    times = f"{epoch('min(first_at)')} AS first_at, {epoch('max(last_at)')} AS last_at"
+    return f"SELECT name, {_MINUTES}, {times} FROM ({counted}) AS counted GROUP BY 1"
 
 
 def parse(row: Row) -> Failures:

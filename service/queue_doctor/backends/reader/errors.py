@@ -1,5 +1,6 @@
 """The failures in the window, grouped by error. In a huge storm the totals are exact, and the errors are a sample."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from queue_doctor.backends.reader.error_groups import minute_of
 from queue_doctor.backends.reader.fact import UNSORTABLE, Answers, Ask, Fact, Pool, Question, Size
 from queue_doctor.backends.reader.jobs import TRIED
 from queue_doctor.backends.reader.running import declared
-from queue_doctor.db.sql import Row, bound
+from queue_doctor.db.sql import Row, bound, rows_as_json
 from queue_doctor.model.failures import Ending, ErrorGroup, Failures
 from queue_doctor.model.snapshot import Sections
 from queue_doctor.triage.fingerprint import READ_CHARACTERS
@@ -41,39 +42,47 @@ def failed_since(since: str) -> str:
     return f"(is_failed OR has_failed) AND failed_at >= {since}"
 
 
-def _ask(question: Question) -> Ask:
+def _ask(question: Question, strides: Mapping[str, int] | None = None) -> Ask:
+    """Counting a huge storm and sampling it are each a pass over all of it, so they do not share a statement."""
     system, plan = question.system, question.plan
     name, times, columns = "home", "", "home id is_failed is_running failed_at error"
     columns += "".join(f" {each}" for each in declared(system, "error_label first_failed_at"))
     if system.columns.first_failed_at:
         name = "mark || home"
         times = f", LATERAL (VALUES ('{_LATEST}', failed_at), ('{_FIRST}', first_failed_at)) AS dated (mark, at)"
-    at = "at" if times else "failed_at"
+    stride = f"coalesce(({bound(json.dumps(strides))}::jsonb->>home)::int, 1)"
+    is_read = f"{system.id_type.hash_function}(id) % {stride} = 0" if strides else "(TABLE strides) IS NULL"
     read = f"""
-        SELECT {name} AS name, left(error, {READ_CHARACTERS}) AS message, {at} AS failed_at, is_failed AS is_final,
-               {"error_label" if system.columns.error_label else "''"} AS labels, is_running
-        FROM failures{times}
-        WHERE {system.id_type.hash_function}(id) % coalesce(((TABLE strides)->>home)::int,
-            1) = 0{times and " AND at IS NOT NULL"}
+        SELECT {name} AS name, left(error, {READ_CHARACTERS}) AS message, {"at" if times else "failed_at"} AS failed_at,
+               is_failed AS is_final, {"error_label" if system.columns.error_label else "''"} AS labels, is_running
+        FROM failures{times} WHERE {is_read}{times and " AND at IS NOT NULL"}
     """
+    groups = error_groups.groups(read, 0 if strides else plan.burst_failures)
+    where = failed_since(bound(plan.window_start))
+    pools = [Pool("failures", FAILURE_PHASES, columns, where, plan.window_start, size=Size.STORM)]
+    if strides:
+        return Ask({"errors": groups}, pools)
+    sampled = error_groups.totals("SELECT * FROM per_minute WHERE (TABLE strides) ? name")
     select = f"""
         WITH per_minute AS (
             SELECT home AS name, {minute_of("failed_at")} AS minute, count(*) AS jobs,
                    count(*) FILTER (WHERE NOT is_failed) AS retrying, min(failed_at) AS first_at,
-                       max(failed_at) AS last_at
+                   max(failed_at) AS last_at
             FROM (SELECT home, is_failed, failed_at, {UNSORTABLE} AS hashed FROM failures OFFSET 0) AS dated
             GROUP BY 1, 2, hashed),
-        strides AS ({_STRIDES}), {error_groups.stages(read, "SELECT * FROM per_minute WHERE (TABLE strides) ? name")}
-        SELECT {error_groups.columns(plan.burst_failures)}
+        strides AS ({_STRIDES})
+        SELECT (TABLE strides) AS strides, {rows_as_json(groups)} AS errors, {rows_as_json(sampled)} AS sampled
     """
-    where = failed_since(bound(plan.window_start))
-    return Ask(
-        {"groups": select}, [Pool("failures", FAILURE_PHASES, columns, where, plan.window_start, size=Size.STORM)]
-    )
+
+    def sample(answers: Answers) -> Ask | None:
+        found = answers["counted"][0]["strides"]
+        return _ask(question, found) if found else None
+
+    return Ask({"counted": select}, pools, then=sample)
 
 
 def _parse(question: Question, answers: Answers) -> Sections:
-    [row], system = answers["groups"], question.system
+    [row], system = answers["counted"], question.system
 
     def ending(message: str | None) -> Ending:
         return next((each for start, each in system.endings.items() if (message or "").startswith(start)), Ending.ERROR)
@@ -81,7 +90,7 @@ def _parse(question: Question, answers: Answers) -> Sections:
     def groups(mark: str, sampled: list[Row]) -> Mapping[str, Sequence[ErrorGroup]]:
         errors = [
             each | {"name": each["name"].removeprefix(mark), "ending": ending(each["message"])}
-            for each in row["errors"]
+            for each in (*row["errors"], *answers["errors"])
             if each["name"].startswith(mark)
         ]
         return error_groups.parse({"errors": errors, "sampled": sampled}).by_queue

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import IntEnum, auto
 
@@ -85,6 +85,8 @@ class Ask:
     """The queues that it is about, if not all. A kept answer is reused only if it was about all of them."""
     pause_seconds: float = 0
     """How long to wait first, for a second look at something that may be moving."""
+    then: Callable[[Answers], "Ask | None"] | None = field(default=None, compare=False)
+    """Gives a further read, if the answers call for one. Its answers are added to them."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ def jobs_in(
     """A SELECT, in brackets, of the jobs in some phases, or with None of every row in the system's own source.
 
     `columns` has names of `Columns` and `FLAGS`, with spaces between. `home` is the queue in which a job counts.
-    `since` is the SQL for a time, and keeps to the finished jobs from then on; `latest` keeps to that many of them.
+    `since` is the SQL for a time, and keeps to the finished jobs from then on; `latest` keeps to that many of them,
+    and counts from the earliest if it is negative.
     `where` is a condition on those names, and `native` one on the system's own. `sample` is a share of the pages.
     """
     shown = dict.fromkeys(columns.split())
@@ -115,7 +116,7 @@ class _Branch:
             self._is_indexed_by_queue = rows.is_indexed_by_queue
             if rows.recent and (time := since[phase]):
                 self._source = rows.recent.source(time) if rows.recent.source else self._source
-                self._order = rows.recent.newest_first
+                self._order = rows.recent.sort_key
                 if at := rows.recent.finished_at:
                     self._columns = replace(self._columns, finished_at=at, failed_at=at)
 
@@ -129,7 +130,7 @@ class _Branch:
         mentions = listed + condition
         joins = "".join(f"\n{join}" for alias, join in self._system.joins.items() if f"{alias}." in _aliases(mentions))
         sample = f" TABLESAMPLE SYSTEM ({100 * share!r}) REPEATABLE (0)" if share < 1 else ""
-        limit = f" ORDER BY {self._order} LIMIT {latest}" if latest and self._order else ""
+        limit = f" ORDER BY {self._order}{' DESC' * (latest > 0)} LIMIT {abs(latest)}" if latest and self._order else ""
         return f"(SELECT {listed}\nFROM {self._source}{sample}{joins}\nWHERE {condition}{limit})"
 
     def _test(self, phase: Phase) -> str:

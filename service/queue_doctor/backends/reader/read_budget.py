@@ -9,7 +9,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from queue_doctor.backends.contract import KeptAnswer, ReadPlan
@@ -45,6 +45,8 @@ class _Read:
     purpose: str
     asks: Sequence[tuple[Fact, Ask]]
     is_light: bool = False
+    so_far: Answers = field(default_factory=dict)
+    """The answers that called for this read."""
 
     @property
     def pools(self) -> list[Pool]:
@@ -212,7 +214,11 @@ class _Round:
         self._answers |= {fact.purpose: gap for fact, _ in read.asks}
         urgent = [(fact, ask) for fact, ask in read.asks if fact.is_urgent]
         is_less = len(urgent) < len(read.asks) or _lightened(self._question.system) != self._question.system
-        return self._plan(urgent, is_light=True) if is_less and not read.is_light else []
+        return self._plan(urgent, is_light=True) if is_less and not read.is_light and not read.so_far else []
+
+    def _further(self, read: _Read) -> list[_Read]:
+        is_too_slow = read.purpose in self._too_slow
+        return self._lighter(read, _left_out(self._question.system, read.purpose)) if is_too_slow else [read]
 
     def _split(self, read: _Read) -> list[_Read]:
         """In place of a scan that finds too many rows to set aside, the facts with the most rows are read apart."""
@@ -258,7 +264,10 @@ class _Round:
         parts, instead = (row[f"part_{place}"] for place in range(len(row))), []
         for read in batch:
             for fact, ask in read.asks:
-                self._answers[fact.purpose] = answer = {name: next(parts) for name in ask.selects}
+                answer = {name: next(parts) for name in ask.selects}
+                self._answers[fact.purpose] = answer = {**read.so_far, **answer}
+                if ask.then and (more := ask.then(answer)):
+                    instead += self._further(_Read(f"more of {fact.purpose}", [(fact, more)], read.is_light, answer))
                 if fact.is_slow_moving and not (read.is_shared and row["overflow"]):
                     plan.slow_facts[fact.purpose, plan.window] = KeptAnswer(plan.now, answer, ask.subjects)
                 if read.is_light and any(rows.lighter for rows in self._question.system.rows.values()):
