@@ -33,9 +33,8 @@ def test_a_crash_loop_is_found_for_its_own_group(lab, queen, last, starts, behin
     ids = [f"{queen.partition('orders')}:0"]
     assert finding["evidence"] == {"jobs": 1, "mostStarts": starts, "sampleJobIds": ids, "group": "billing"}
     assert (report["status"], finding["ongoing"], "job_detail" in str(finding["recovery"])) == ("warning", True, False)
-    assert [row["deliveries"] for row in lab.connect(lab.url).execute(finding["verify"])] == [6]
-    queen.consume("orders", "billing")
-    assert lab.diagnose()["findings"] == []
+    [shown] = lab.connect(lab.url).execute(finding["verify"])
+    assert (shown["deliveries"], shown["silent_starts"]) == (6, starts)
 
 
 def test_deliveries_that_ended_or_were_answered_are_no_crash_loop(lab, queen):

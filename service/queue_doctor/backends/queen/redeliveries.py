@@ -11,6 +11,7 @@ from queue_doctor.model.snapshot import Cause, Unavailable
 
 _COLUMNS = ("attempt_offset", "attempt_count", "batch_retry_count")
 _SAMPLE_IDS = 10
+_BATCH_ID = "p.id || ':' || c.attempt_offset"
 
 # Neither a delivery that the consumer reported as failed, nor one that is still under way, ended without a result.
 _UNANSWERED = "c.attempt_count - c.batch_retry_count - (c.lease_expires_at > now() IS TRUE)::int"
@@ -38,7 +39,7 @@ def select(layout: SchemaLayout) -> str:
         SELECT tenant, name, consumer_group, starts, was_handed_back, count(*) AS batches,
                {epoch("min(since)")} AS since, (array_agg(id ORDER BY since, id))[1:{_SAMPLE_IDS}] AS ids
         FROM (SELECT q.tenant_id::text AS tenant, q.name, c.consumer_group, {_UNANSWERED} AS starts,
-                     c.lease_expires_at IS NULL AS was_handed_back, p.id || ':' || c.attempt_offset AS id,
+                     c.lease_expires_at IS NULL AS was_handed_back, {_BATCH_ID} AS id,
                      (SELECT created_at FROM {layout.name_of("log_segments")}
                       WHERE partition_id = p.id AND base_offset <= c.attempt_offset
                       ORDER BY base_offset DESC LIMIT 1) AS since
@@ -72,7 +73,8 @@ def parse(layout: SchemaLayout, rows: Sequence[Row], plan: ReadPlan) -> Redelive
 
 def proof(layout: SchemaLayout, address: Address) -> str:
     return (
-        "SELECT c.consumer_group, c.partition_id, c.attempt_offset, c.attempt_count AS deliveries,\n"
+        f"SELECT c.consumer_group, {_BATCH_ID} AS id, c.attempt_count AS deliveries,\n"
+        f"  {_UNANSWERED} AS silent_starts,\n"
         f"  c.batch_retry_count AS reported_failures, c.batch_end, c.lease_expires_at\nFROM {_looping(layout)}\n"
         f"  AND {address.matches('q')} ORDER BY deliveries DESC LIMIT 20;"
     )
