@@ -11,6 +11,7 @@ from tests.systems.graphile import GraphileDriver
 from tests.systems.oban import ElixirFixture, ObanApp
 from tests.systems.pgboss import PgBossDriver
 from tests.systems.procrastinate import ProcrastinateApp
+from tests.systems.queen import QueenDriver
 
 DRIVERS = {
     "pgboss": PgBossDriver,
@@ -21,17 +22,19 @@ DRIVERS = {
     "procrastinate": ProcrastinateApp,
     "oban": ObanApp,
     "elixir": ElixirFixture,
+    "queen": QueenDriver,
 }
 PLAYED = defaultdict(set)
 """For each rule, the backends that play a scene of it."""
 
 
-def systems(*abilities, rule=None, but=()):
+def systems(*abilities, rule=None, but=(), needs_job_rows=False):
     """Runs a test on each system that claims the rule and declares the abilities."""
     names = [
         name
         for name, driver in DRIVERS.items()
         if driver.abilities.issuperset(abilities)
+        and (driver.has_job_rows or not needs_job_rows)
         and name not in but
         and (rule is None or find_rule(rule).is_served_by(driver.backend.sections))
     ]

@@ -8,12 +8,15 @@ import pytest
 
 from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.settings.load import load_settings
-from tests.benchmarks.filled import FILLED
+from tests.benchmarks.filled import FILLED, Filled
 from tests.support.servers import fresh_lab
 from tests.support.timeouts import record_reads
+from tests.systems import queen
+from tests.systems.driver import Driver
 
 JOBS = 100_000
-# In scans of the job table. At this size the storm's 2,000 jobs and the catalog weigh far more than at a million.
+# In scans of the job table, or of a log's segments.
+# At this size the storm's 2,000 jobs and the catalog weigh far more than at a million.
 CEILINGS = {
     "pg-boss 12.40": 1.2,
     "pg-boss 12.27": 1.6,
@@ -21,7 +24,9 @@ CEILINGS = {
     "Procrastinate": 3.8,
     "Oban": 0.6,
     "graphile-worker": 3,
+    "Queen": 0.5,
 }
+LOGS = {"Queen": Filled(queen.fill_in_bulk, "queen.log_segments", "blob", has_indexes=True)}
 
 
 def buffers(connection, text, params=()):
@@ -32,7 +37,8 @@ def buffers(connection, text, params=()):
 
 @pytest.mark.parametrize("name", CEILINGS)
 def test_a_steady_refresh_stays_under_its_ceiling_and_finds_what_the_first_did(server_url, node, monkeypatch, name):
-    system, sent = FILLED[name], record_reads(monkeypatch)
+    system, sent = (FILLED | LOGS)[name], record_reads(monkeypatch)
+    driver = queen.QueenDriver if name in LOGS else Driver
 
     async def refresh_twice():
         async with Doctor(load_settings(lab.environment(statement_timeout_ms=60_000, deadline_seconds=120))) as doctor:
@@ -53,5 +59,5 @@ def test_a_steady_refresh_stays_under_its_ceiling_and_finds_what_the_first_did(s
         reads = {query.purpose: 0 for query in sent}
         for query in sent:
             reads[query.purpose] += buffers(reader, query.text, query.params)
-    assert steady == first >= {("retry-storm", system.storm_queue), ("stuck-jobs", system.stuck_queue)}
+    assert steady == first >= {(driver.storm_rule, system.storm_queue), (driver.stuck_rule, system.stuck_queue)}
     assert sum(reads.values()) / scan <= CEILINGS[name], reads

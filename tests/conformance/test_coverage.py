@@ -14,8 +14,6 @@ OWN_SCENES = {
         "duplicate-registration": "schedule_rules.two_keys_with_one_payload_are_a_duplicate_unlike_its_look_alikes",
         "retention-loss": "pgboss_recovery.work_that_retention_would_delete_is_kept",
     },
-    # It takes two readings, since nothing records a completion.
-    "graphile": {"backlog-growing": "graphile_recovery.two_readings_tell_a_growing_backlog_from_one_that_shrinks"},
     # Its key discards new jobs, where the others' holds them back.
     "bullmq": {"blocked-key": "bullmq_recovery.a_dead_workers_job_blocks_its_deduplication_id_until_it_is_put_back"},
     "cortex": {
@@ -25,13 +23,8 @@ OWN_SCENES = {
     },
     # It stores no errors, so this shows that the rule stays quiet.
     "procrastinate": {"unknown-handler": "traps.a_task_that_no_worker_has_is_named_only_where_errors_are_stored"},
-    # A log has no jobs for a driver to add and take.
+    # No other system claims these, but for pg-boss's retention-loss, which counts jobs.
     "queen": {
-        "queue-not-draining": "queen.a_stopped_group_is_named_with_its_lag_over_all_partitions",
-        "backlog-growing": "queen_causes.a_group_that_reads_slower_than_messages_arrive_has_a_growing_backlog",
-        "poison-job": "queen_poison.a_crash_loop_is_found_for_its_own_group",
-        "dead-letter-unattended": "queen_recovery.only_the_dead_letters_that_were_diagnosed_are_replayed",
-        "maintenance-stalled": "queen.a_sweep_that_was_switched_off_is_switched_on",
         "maintenance-mode": "queen_recovery.leaving_maintenance_mode_clears_the_finding",
         "retention-off": "queen_recovery.turning_retention_on_clears_the_finding",
         "retention-pinned": "queen_recovery.removing_an_abandoned_group_clears_its_whole_story",

@@ -95,7 +95,7 @@ def test_a_job_that_waits_for_a_failed_one_runs_once_that_is_retried(system):
 @systems(rule="dead-letter-unattended")
 def test_dead_letters_are_sent_back_one_at_a_time(system):
     ids = system.dead_letter("pay", 3)
-    [box] = seen(system, "dead-letter-unattended pay_dlq")
+    [box] = seen(system, f"dead-letter-unattended pay{system.dead_letter_suffix}")
     assert evidence(box, "deadLetters", "errorClass") == (3, "rate_limit")
     assert proves(box, 3) or texts(row["msg_id"] for row in box["proof"]) == texts(ids)
     ran = []

@@ -12,8 +12,6 @@ from tests.support.stand_in import stand_in
 from tests.support.timeouts import claim_size, record_reads, remember_timeouts, time_out
 from tests.systems.driver import fill
 
-URGENT = {"retry-storm", "stuck-jobs"}
-
 
 def rules(entries):
     return {entry["rule"] for entry in entries}
@@ -34,32 +32,43 @@ def claim_pages(system, pages):
 @systems()
 def test_a_timeout_hides_no_storm_or_stuck_job_and_its_read_is_not_sent_again(lab, system, monkeypatch):
     fill(lab, system, system.schema)
+    if system.storm_rule == "dead-letter-unattended":
+        # Fresh dead letters are not reported.
+        system.backdate("mail", "1 h")
     claim_pages(system, 50_000)
-    sent = record_reads(monkeypatch)
+    sent, largest = record_reads(monkeypatch), system.largest_read
+    spared = {system.storm_rule, system.stuck_rule} - {"queue-not-draining"}
 
     def diagnose():
         sent.clear()
         report = lab.diagnose()
-        return rules(report["findings"]) & URGENT, rules(gaps(report)), [query.purpose for query in sent]
+        return rules(report["findings"]) & spared, rules(gaps(report)), [query.purpose for query in sent]
 
-    assert diagnose()[:2] == (URGENT, set())
-    time_out(monkeypatch, JOBS)
+    assert diagnose()[:2] == (spared, set())
+    time_out(monkeypatch, largest)
     urgent, unchecked, reads = diagnose()
-    assert (urgent, "queue-not-draining" in unchecked, reads.count(JOBS)) == (URGENT, True, 1)
+    assert (urgent, "queue-not-draining" in unchecked, reads.count(largest)) == (spared, True, 1)
 
-    remember_timeouts(monkeypatch, JOBS)
+    remember_timeouts(monkeypatch, largest)
     urgent, unchecked, reads = diagnose()
-    assert (urgent, "queue-not-draining" in unchecked, {JOBS, CLOSER_LOOK} & {*reads}) == (URGENT, True, set())
+    assert (urgent, "queue-not-draining" in unchecked, {largest, CLOSER_LOOK} & {*reads}) == (spared, True, set())
 
+
+@systems(needs_job_rows=True)
+def test_when_even_the_urgent_jobs_time_out_a_storm_is_unchecked(lab, system, monkeypatch):
+    fill(lab, system, system.schema)
+    claim_pages(system, 50_000)
+    sent = record_reads(monkeypatch)
     remember_timeouts(monkeypatch, JOBS, URGENT_JOBS)
-    urgent, unchecked, reads = diagnose()
-    assert ("retry-storm" in unchecked - urgent, {JOBS, URGENT_JOBS} & {*reads}) == (True, set())
+    report = lab.diagnose()
+    assert "retry-storm" in rules(gaps(report)) - rules(report["findings"])
+    assert {JOBS, URGENT_JOBS}.isdisjoint(query.purpose for query in sent)
 
 
 @systems()
 def test_a_timeout_on_a_small_table_is_not_held_against_it(lab, system, monkeypatch):
     fill(lab, system, system.schema)
-    remember_timeouts(monkeypatch, JOBS, CLOSER_LOOK, URGENT_JOBS)
+    remember_timeouts(monkeypatch, system.largest_read, CLOSER_LOOK, URGENT_JOBS)
     assert lab.diagnose()["complete"]
 
     def answer(request):
@@ -70,7 +79,7 @@ def test_a_timeout_on_a_small_table_is_not_held_against_it(lab, system, monkeypa
 
     with postgres_js(lab) as rows, stand_in(answer) as (url, received):
         report = call_tool(over(url), "diagnose")
-    assert ("retry-storm" in rules(gaps(report)), report["status"] != "healthy", len(received) <= 6) == (True,) * 3
+    assert (system.storm_rule in rules(gaps(report)), report["status"] != "healthy", len(received) <= 6) == (True,) * 3
 
 
 @systems(rule="retention-window")

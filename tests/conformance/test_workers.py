@@ -1,6 +1,7 @@
 """Workers that died, stopped or fell behind, in every system that claims the rule."""
 
-from tests.conformance.checks import evidence, proves, seen, systems, texts
+from tests.conformance.checks import DRIVERS, evidence, proves, seen, systems, texts
+from tests.support.readings import remember
 
 
 @systems(rule="stuck-jobs")
@@ -35,9 +36,9 @@ def test_a_stopped_queue_is_told_from_work_that_is_deferred_or_fresh(system):
     system.backdate("just-due", "121 min")
     [stopped] = seen(system, "queue-not-draining stopped")
     assert (stopped["evidence"]["due"], stopped["evidence"]["oldestWaitSeconds"] // 600) == (5, 12)
-    # With no completions on record, nothing shows that the queue was ever served sooner.
+    # With neither completions nor a cursor on record, nothing shows that the queue was ever served sooner.
     assert (stopped["severity"], proves(stopped, 5)) == (
-        "critical" if "completions" in system.abilities else "warning",
+        "critical" if system.abilities & {"completions", "cursors"} else "warning",
         True,
     )
     assert (system.work("stopped"), seen(system)) == (ids, [])
@@ -68,6 +69,24 @@ def test_a_growing_backlog_is_told_from_one_that_is_worked_off(system):
     assert proves(growing, 80)
 
 
+@systems(rule="backlog-growing", but=[name for name, driver in DRIVERS.items() if "completions" in driver.abilities])
+def test_without_completions_a_growing_backlog_is_told_by_two_readings(lab, system, monkeypatch):
+    behind = []
+    for queue in ("growing", "shrinking"):
+        system.complete(queue, 1)
+        system.shift(system.add(queue, 5), "21 min")
+        behind += system.add(queue, 60)
+    system.shift(behind, "20 min")
+    remember(lab, monkeypatch, minutes_ago=5)
+    # Out of reach for a moment, since a worker takes all that is due.
+    system.shift(behind, "-1 day")
+    assert [len(system.work(queue)) for queue in ("growing", "shrinking")] == [5, 5]
+    system.shift(behind, "1 day")
+    system.add("growing", 30)
+    [growing] = seen(system, "backlog-growing growing")
+    assert (evidence(growing, "due", "growthPerMinute"), proves(growing, 90)) == ((90, 5), True)
+
+
 @systems(rule="blocked-key", but=["bullmq"])
 def test_a_key_behind_a_dead_worker_is_freed_in_order(system):
     system.add("alive", 3, lock="in-use")
@@ -92,9 +111,10 @@ def test_a_sweep_that_has_stopped_is_reported_until_it_runs_again(lab, system):
     system.add("slow", attempts=5)
     system.die_with("slow", 1, "5h")
     system.stall_maintenance()
-    sweep, stuck = seen(system, "maintenance-stalled", "stuck-jobs slow")
+    sweep, stuck = seen(system, "maintenance-stalled", f"{system.stuck_rule} slow")
     assert (sweep["severity"], len(sweep["proof"]), any(sweep["proof"][0].values())) == (system.stuck[1], 1, True)
-    assert stuck["causedBy"] == [sweep["id"]] * ("rescues" in system.abilities)
+    # In a log it is the next consumer that takes over, and not the sweep.
+    assert stuck["causedBy"] == [sweep["id"]] * ("rescues" in system.abilities and system.has_job_rows)
     system.resume_maintenance(sweep)
     assert lab.call("diagnose", {"rule": "maintenance-stalled"})["findings"] == []
 

@@ -11,7 +11,7 @@ from queue_doctor.backends.queen import Queen
 from queue_doctor.backends.queen import spools as brokers
 from queue_doctor.backends.queen.layout import DEFAULT_TENANT
 from queue_doctor.demo.scenes import queen as scene
-from tests.support.lab import eventually, findings
+from tests.support.lab import findings
 from tests.support.stand_in import stand_in
 from tests.systems.queen import DAY, DEMO_FAULTS, DEMO_HEALTHY, abandon, install, paste
 
@@ -203,17 +203,6 @@ def test_counts_follow_the_slowest_group_and_are_null_where_a_log_cannot_know(la
     assert (known, queue["failedInWindow"]) == ({"waiting": 6, "active": 4, "failed": 3, "blocked": 0}, 2)
 
 
-def test_segments_are_probed_by_key_and_never_scanned(lab, queen):
-    queen.queue("orders", retention_enabled=True, retention_seconds=DAY)
-    queen.push("orders", 1, "2 hours")
-    queen.sql("INSERT INTO log_segments SELECT id, n, n, now(), '' FROM log_partitions, generate_series(1, 20000) n")
-    queen.sql("UPDATE log_partitions SET last_offset = 20000; ANALYZE log_segments")
-    assert lab.only_finding("queue-not-draining")["evidence"]["due"] == 20_001
-    reads = """SELECT seq_tup_read + idx_tup_fetch AS rows FROM pg_stat_user_tables
-               WHERE relname = 'log_segments' AND idx_scan + seq_tup_read > 0"""
-    assert eventually(lambda: lab.sql(reads))[0]["rows"] < 10
-
-
 def test_tenants_that_share_a_queue_name_stay_apart(lab, queen):
     names = {"orders": 1, f"{TENANT}/orders": 2, f"{DEFAULT_TENANT}/{TENANT}/orders": 3}
     for name, count in names.items():
@@ -312,13 +301,7 @@ def test_a_sweep_that_has_stopped_is_found_unless_it_is_still_running(lab, queen
     assert quiet(lab)
 
 
-def test_a_sweep_that_was_switched_off_is_switched_on(lab, queen):
-    queen.sql("UPDATE maintenance_leases SET enabled = false")
-    paste(lab, lab.only_finding("maintenance-stalled"))
-    assert quiet(lab)
-
-
-def test_dead_letters_are_counted_with_their_commonest_error_and_replayed_one_at_a_time(lab, queen):
+def test_dead_letters_of_groups_and_timers_count_together_and_any_transaction_id_can_be_replayed(lab, queen):
     queen.dead_letter("payments", "ledger", 12, "HTTP 401 for charge {n}", "1 hour")
     queen.dead_letter("payments", "__timer__", 2, "no room", "1 hour")
     queen.dead_letter("payments", "ledger", 1, "no room", "2 hours")

@@ -101,7 +101,7 @@ def test_a_steady_lag_is_not_overtaken_by_retention(lab, queen, monkeypatch):
     assert lab.only_finding("queue-not-draining")["evidence"]["kind"] == "behind"
 
 
-def test_a_group_that_reads_slower_than_messages_arrive_has_a_growing_backlog(lab, queen, monkeypatch):
+def test_a_group_that_takes_no_leases_looks_stopped_until_its_growing_backlog_explains_its_lag(lab, queen, monkeypatch):
     lag(queen, "120 minutes", "118 minutes")
     remember(lab, monkeypatch)
     queen.push("orders", 300)

@@ -1,51 +1,17 @@
 """Each recovery of Queen, run as printed, against a stand-in that does to the tables what a broker is said to."""
 
-import json
-import re
 from contextlib import contextmanager
 from urllib.parse import unquote
 
 import pytest
 
 from tests.support.lab import findings
-from tests.systems.queen import DAY, abandon, install, paste
-
-SWITCH_KEYS = {"maintenance": "maintenance_mode", "pop": "pop_maintenance_mode", "kv-timers": "timers_fire_enabled"}
+from tests.systems.queen import DAY, abandon, act, install, paste
 
 
 @pytest.fixture
 def queen(lab):
     return install(lab, "fixture", "Queen MQ")
-
-
-def act(queen, request, release="1.5"):
-    match list(map(unquote, request.path.split("/")[3:])):
-        case ["configure"]:
-            body = json.loads(request.body)
-            columns = {re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in body["options"].items()}
-            columns["max_queue_size"] = columns.pop("max_size")
-            # An option that is left out goes back to its default.
-            options = queen.sql("SELECT array_agg(key) FROM queues, json_object_keys(to_json(queues)) AS key")
-            for column in set(options) - {"id", "tenant_id", "name", "created_at"}:
-                queen.sql(f"UPDATE queues SET {column} = DEFAULT WHERE name = %s", body["queue"])
-            queen.queue(body["queue"], **columns)
-        case ["consumer-groups", group, "queues", queue]:
-            cursor = (group, queen.partition(queue))
-            queen.sql("DELETE FROM log_consumers WHERE consumer_group = %s AND partition_id = %s", *cursor)
-        case ["messages", partition, transaction, "retry"]:
-            removed = "SELECT id FROM log_dlq WHERE partition_id = %s AND transaction_id = %s ORDER BY failed_at DESC"
-            limit = " LIMIT 1" if release == "1.6" else ""
-            queen.sql(f"DELETE FROM log_dlq WHERE id IN ({removed}{limit})", partition, transaction)
-            name = "SELECT q.name FROM queues q JOIN log_partitions p ON queue_id = q.id WHERE p.id = %s"
-            queen.push(queen.sql(name, partition), 1)
-        case ["messages", partition, transaction]:
-            assert request.method == "DELETE"
-            queen.sql("DELETE FROM log_dlq WHERE partition_id = %s AND transaction_id = %s", partition, transaction)
-        case ["system", *_, switch]:
-            [enabled] = json.loads(request.body).values()
-            queen.switch(SWITCH_KEYS[switch], enabled=enabled)
-            if switch == "kv-timers":
-                queen.sql("DELETE FROM log_timers WHERE deliver_at < now()")
 
 
 def diagnosed(lab, rule):
@@ -136,8 +102,6 @@ def test_only_the_dead_letters_that_were_diagnosed_are_replayed(lab, queen):
         queen.dead_letter(queue, "ledger", 1, "later")
     with sparing(queen, "SELECT * FROM log_dlq WHERE error = 'later'"):
         assert [len(follow(lab, queen, finding)) for _ in range(3)] == [1, 1, 0]
-    queen.consume("payments", "ledger")
-    assert (queen.sql("SELECT committed + 1 FROM log_consumers"), lab.diagnose()["findings"]) == (2, [])
 
 
 @pytest.mark.parametrize("release", ["1.5", "1.6"])

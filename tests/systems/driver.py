@@ -3,6 +3,7 @@
 from collections import Counter
 from types import MappingProxyType
 
+from queue_doctor.backends.reader.read_budget import JOBS
 from queue_doctor.db.sql import identifier
 
 RATE_LIMIT = "HTTP 429 for request {n}"
@@ -16,7 +17,14 @@ class Driver:
     """
 
     abilities = frozenset()
-    """What the scenes may count on: errors, backoff, heartbeats, completions, start_times, leader and rescues."""
+    """What the scenes may count on: errors, backoff, heartbeats, completions, start_times, leader, rescues, cursors."""
+    has_job_rows = True
+    """False for a log, in which a message has no state of its own to count or to change."""
+    storm_rule, stuck_rule = "retry-storm", "stuck-jobs"
+    """The rules that report jobs which have failed for good, and those of a dead worker."""
+    dead_letter_suffix = "_dlq"
+    largest_read = JOBS
+    """The purpose of the read that finds the backlogs."""
     stuck = ("age", "warning")
     """The basis and the severity of a dead worker's jobs."""
     missing_actions = ()

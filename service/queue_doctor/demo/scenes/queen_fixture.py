@@ -18,11 +18,12 @@ _SCHEMA = Path(__file__).with_name("queen_schema.sql")
 class QueenFixture:
     """Queues go by the names that a diagnosis gives them, and are made on first use, as a push makes them."""
 
-    def __init__(self, connection: psycopg.Connection[Any], schema: str) -> None:
+    def __init__(self, connection: psycopg.Connection[Any], schema: str, *, is_new: bool = True) -> None:
         """Takes over the connection's search path."""
         self._cursor = connection.cursor(row_factory=tuple_row)
-        self.sql(f"CREATE SCHEMA {identifier(schema)}; SET search_path = {identifier(schema)}")
-        self.sql(_SCHEMA.read_text())
+        self.sql(f"SET search_path = {identifier(schema)}")
+        if is_new:
+            self.sql(f"CREATE SCHEMA {identifier(schema)}; {_SCHEMA.read_text()}")
 
     def sql(self, text: str, *values: object) -> Any:
         """Returns the first value of the result, if it has one."""
