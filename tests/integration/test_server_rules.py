@@ -13,7 +13,7 @@ from queue_doctor.model.callers import Caller
 from queue_doctor.model.patterns import QueuePatterns
 from tests.support.commands import SQL_TOKEN, run, service
 from tests.support.javascript_endpoint import javascript_endpoint, over
-from tests.support.lab import call_tool, eventually, findings, gaps
+from tests.support.lab import Lab, call_tool, eventually, findings, gaps
 from tests.support.servers import Standby, fresh_lab
 
 QUICK = {"lockWaitSeconds": 0.1, "vacuumMinDeadRows": 1000}
@@ -301,6 +301,17 @@ def test_the_limit_of_a_role_counts_only_if_it_can_write_to_the_queue(lab):
     lab.sql(f"GRANT UPDATE ON pgboss.job TO {worker}")
     full = lab.only_finding("connection-exhaustion")
     assert (full["severity"], full["evidence"]["limit"], full["evidence"]["used"]) == ("warning", "role", 2)
+
+
+@pytest.mark.parametrize(("used", "severity"), [(185, "info"), (195, "warning")])
+def test_the_last_few_connections_are_a_warning_and_a_large_pool_is_a_note(node, used, severity):
+    with ThrowawayPostgres(postgres_bin(print), max_connections="200") as server, Lab(server.url(), node, "qd") as lab:
+        lab.start().stop()
+        # The diagnosis takes the last one.
+        while lab.sql("SELECT count(*) FROM pg_stat_activity WHERE client_port IS NOT NULL")[0]["count"] < used - 1:
+            lab.connect()
+        full = lab.only_finding("connection-exhaustion")
+        assert (full["severity"], full["evidence"]["allowed"]) == (severity, 197)
 
 
 def test_a_pool_that_is_too_small_gets_the_opposite_advice(lab, boss):

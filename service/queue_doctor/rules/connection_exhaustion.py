@@ -15,6 +15,8 @@ from queue_doctor.text import prose
 from queue_doctor.text.untrusted import excerpt
 
 _NEARLY_FULL = 0.9
+_LAST_SHARE = 0.03
+_LAST_FEW = 2
 _RECENT = timedelta(minutes=10)
 _FEWEST_ERRORS = 5
 _LONGEST_NAME = 63
@@ -46,8 +48,8 @@ def connection_exhaustion(snapshot: Snapshot, tuning: Tuning) -> Iterator[Proble
     ## When it fires
     The limit of the server, of the database, or of a role that can write to the queue is reached. It is critical if
     jobs have been refused a connection in the last 10 minutes, or if it was also reached a minute ago. From 90% of a
-    limit it is a note, unless jobs are being refused. The server's limit is `max_connections`, less the slots that
-    PostgreSQL and RDS reserve.
+    limit it is a note. It is then a warning if jobs are being refused, or if at most two connections or 3% are left.
+    The server's limit is `max_connections`, less the slots that PostgreSQL and RDS reserve.
 
     Five jobs that timed out waiting for their own pool in that time, while the server has room, are a warning with
     the opposite advice.
@@ -94,7 +96,8 @@ def _full(limit: ConnectionLimit, connections: Connections, snapshot: Snapshot) 
         (each.scope, each.name) == (limit.scope, limit.name) and each.used >= each.allowed
         for each in (earlier.limits if earlier else ())
     )
-    severity = Severity.WARNING if is_full or refused else Severity.INFO
+    is_about_to_fill = limit.allowed - limit.used <= max(_LAST_FEW, _LAST_SHARE * limit.allowed)
+    severity = Severity.WARNING if is_about_to_fill or refused else Severity.INFO
     whose = f'{limit.scope} "{prose.name(limit.name)}"' if limit.name else "server"
     explanation = "New connections are refused." if is_full else "A deploy or a scale-up could use up the rest."
     explanation += " Jobs have failed for lack of one in the last 10 minutes." if refused else ""
