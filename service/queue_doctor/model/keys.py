@@ -21,6 +21,12 @@ class Holder(StrEnum):
     """A job that is first in line, but was scheduled for later."""
     GONE = "gone"
     """A lock with no job behind it."""
+    BUSY = "busy"
+    """A job that runs normally, while every fetch fails on the next job with its key. Only a rule concludes this."""
+    CACHED = "cached"
+    """An entry in the system's cache of keys in use, with no running job behind it."""
+    BATCHED = "batched"
+    """A due job that each fetch takes together with another of its key, so that the fetch fails."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,9 @@ class HeldKey:
     error: RawError | None = None
     stalls_queue: bool = False
     """Whether jobs with other keys are held up too."""
+    others_waiting: int = 0
+    others_since: datetime | None = None
+    """How many such jobs are due, and since when, where that is known."""
     drops_new_jobs: bool = False
     """Whether a job that is sent with this key is discarded."""
     holder_queue: str | None = None

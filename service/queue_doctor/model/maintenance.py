@@ -10,6 +10,17 @@ from queue_doctor.model.snapshot import Section
 
 
 @dataclass(frozen=True)
+class FailedPasses:
+    """Work that is still undone, although a sweep has begun a pass over it since it became due."""
+
+    since: datetime
+    leaves_stuck_jobs: bool
+    leaves_old_jobs: bool
+    cause: str | None = None
+    """The likely reason, as a clause that can follow "because". Never with a queue's name."""
+
+
+@dataclass(frozen=True)
 class Sweep:
     """A chore that the queue system must run regularly."""
 
@@ -26,6 +37,7 @@ class Sweep:
     """Whether it is what recovers the jobs of dead workers."""
     is_recorded: bool = True
     """False where its runs leave no mark, so that only undone work shows that it has stopped."""
+    failed_passes: FailedPasses | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class Queue:
     """False where a failed job is moved there, so that it exists only once."""
     is_paused: bool = False
     paused_at: datetime | None = None
+    resumed_at: datetime | None = None
+    """When a pause ended, where the system records that. It may be left out once it is long ago."""
     supervised_at: datetime | None = None
     """When the library last looked here for jobs to take back from dead workers."""
     table: str | None = None
@@ -99,6 +101,8 @@ class ActiveCohort:
     lease_grace_seconds: float = 0
     """How long after that the system's own recovery may normally take."""
     workers: Sequence[str] = ()
+    worker_died_at: datetime | None = None
+    """The last sign of life of the process that took them, if it is dead and no live one can be running them."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
-from queue_doctor.model.maintenance import Maintenance, Sweep, SweepBlocker
+from queue_doctor.model.maintenance import FailedPasses, Maintenance, Sweep, SweepBlocker
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
@@ -34,6 +34,9 @@ def maintenance_stalled(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]
     A sweep is switched off, or has missed ten periods and at least 5 minutes. Where its period is not on record, it
     has been silent for 15 minutes: that is a warning if work has been overdue as long, and otherwise a note.
 
+    A sweep that starts but does not finish is a warning: work has been overdue for 5 minutes, though a pass has begun
+    since. The finding names the likely cause where the database shows one.
+
     A job that makes a sweep fail is critical. One that will do so if it times out is a note, and so is one that only
     some versions of the sweep fail on, where the version cannot be told.
 
@@ -42,8 +45,53 @@ def maintenance_stalled(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]
     queue itself.
     """
     maintenance = snapshot[Maintenance]
-    yield from filter(None, (_silent(sweep, snapshot.now) for sweep in maintenance.sweeps))
+    yield from filter(None, (_stalled(sweep, snapshot.now) for sweep in maintenance.sweeps))
     yield from (_blocked(blocker, snapshot.now) for blocker in maintenance.blockers)
+
+
+def _stalled(sweep: Sweep, now: datetime) -> Problem | None:
+    silent, failed = _silent(sweep, now), sweep.failed_passes
+    if silent and silent.severity is not Severity.INFO:
+        return silent
+    return _failing(sweep, failed, now) if failed and now - failed.since > _SHORTEST_SILENCE else silent
+
+
+def _failing(sweep: Sweep, failed: FailedPasses, now: datetime) -> Problem:
+    clause = f"the {prose.name(sweep.name)} sweep starts but does not finish"
+    chores = {
+        Effect.STOPS_RECOVERY: "expired jobs are not taken back" if failed.leaves_stuck_jobs else None,
+        Effect.STOPS_CLEAN_UP: "old jobs are not deleted" if failed.leaves_old_jobs else None,
+    }
+    undone = prose.listing([chore for chore in chores.values() if chore])
+    because = f", probably because {failed.cause}" if failed.cause else ""
+    unknown = "" if failed.cause else " The tables do not show why: look for a timeout, a lock or a missing privilege."
+    return Problem(
+        subject=[sweep.name],
+        severity=Severity.WARNING,
+        queues=[],
+        since=failed.since,
+        ongoing=True,
+        summary=f"T{clause[1:]}{because}: {undone}, and are up to {prose.duration(now - failed.since)} overdue.",
+        explanation=f"Each pass records its time before it does the work, so it only looks as if it ran.{unknown}",
+        evidence={
+            "sweep": sweep.name,
+            "lastRanAt": sweep.last_ran_at,
+            "periodSeconds": sweep.period_seconds,
+            "workOverdueSince": failed.since,
+            "passesFail": True,
+            "likelyCause": failed.cause,
+        },
+        advice=[
+            Advice(Risk.NONE, "Read the error in the log of the process that runs it, or of PostgreSQL, and fix that."),
+            Advice(Risk.RERUNS, "Then have it make a pass, and catch up.", remedies.RestartSweep(sweep.name)),
+        ],
+        avoid=["Do not just restart it, or run more of them: each pass fails in the same way."],
+        proof=remedies.Proof(remedies.Topic.MAINTENANCE),
+        # Work shows the fault only once it is due, so the fault is at least as old as any of it.
+        hints=CauseHints(
+            clause=clause, rules_out=[effect for effect, chore in chores.items() if not chore], is_from_the_start=True
+        ),
+    )
 
 
 def _silent(sweep: Sweep, now: datetime) -> Problem | None:

@@ -45,11 +45,14 @@ def stuck_jobs(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | BlindSp
     it passed over 3 minutes ago. With none of these: the job is older than `stuckAfterSeconds`. The finding says which
     sign it went by. It is critical once a job has been overdue for `stuckAfterSeconds`, unless age is the only sign.
 
+    Where processes register themselves, a job is stuck as soon as the one that took it is on record as dead, and no
+    live one can be running it.
+
     Jobs that were taken back from a silent worker with no retries left are listed as a fault that has ended.
 
     ## When it stays quiet
-    A job with a fresh heartbeat, however old. A long job within its own expiry. A job that has only just
-    expired, which the next supervisor pass will take back.
+    A job with a fresh heartbeat, however old. A long job within its own expiry, unless its process is dead. A job
+    that has only just expired, which the next supervisor pass will take back.
     """
     stuck = find_stuck(snapshot, tuning)
     for queue, cohorts in stuck.items():
@@ -93,6 +96,16 @@ def _sign(cohort: ActiveCohort, snapshot: Snapshot) -> _Sign:
         why = "A live worker would have finished, or renewed its claim, and nothing has taken the jobs back."
         fate = "let its claim run out at"
         return _Sign("lease", since, seconds, f"{prose.duration(seconds)} past its lock or timeout", why, fate)
+    has_missed_a_beat = cohort.last_heartbeat_at and seconds > (cohort.heartbeat_seconds or 0)
+    if (died_at := cohort.worker_died_at) and not has_missed_a_beat and _is_in_time(cohort, snapshot.now):
+        since = max(died_at, cohort.first_started_at or died_at)
+        seconds = (snapshot.now - since).total_seconds()
+        why = (
+            "The process that took the jobs stopped reporting without shutting down, and no live one can be running "
+            "them. The queue itself takes them back only when they time out."
+        )
+        summary = f"left by a process that died {prose.duration(seconds)} ago"
+        return _Sign("process", since, seconds, summary, why, "died at")
     if cohort.last_heartbeat_at:
         why = (
             f"A heartbeat is due every {prose.duration(cohort.heartbeat_seconds or 0)}, so the worker is dead, "
@@ -119,6 +132,9 @@ def _still_stuck(snapshot: Snapshot, queue: str, found: Sequence[ActiveCohort], 
     supervised_at = queues.by_name[queue].supervised_at if queues and queue in queues.by_name else None
     # Age alone, with no expiry to hold it against, is never sure enough to wake someone.
     is_certain = sign.basis != "age" or oldest.expiry_seconds is not None
+
+    allowed = timedelta(seconds=oldest.heartbeat_seconds or oldest.expiry_seconds or 0)
+    last_sign_at = _sign(cohorts[-1], snapshot).since + allowed
 
     def seconds_since(time: datetime | None) -> int | None:
         return round((snapshot.now - time).total_seconds()) if time else None
@@ -154,15 +170,20 @@ def _still_stuck(snapshot: Snapshot, queue: str, found: Sequence[ActiveCohort], 
             ),
         ],
         proof=remedies.Proof(remedies.Topic.ACTIVE, queue),
-        last_sign_at=_sign(cohorts[-1], snapshot).since
-        + timedelta(seconds=oldest.heartbeat_seconds or oldest.expiry_seconds or 0),
+        last_sign_at=min(snapshot.now, last_sign_at) if sign.basis == "process" else last_sign_at,
         jobs_affected=count,
         hints=CauseHints(
             clause=f"a worker of {prose.name(queue)} {sign.fate} {prose.moment(sign.since)}",
+            # No sweep would have taken these back yet.
+            rules_out=[Effect.STOPS_RECOVERY] if sign.basis == "process" else (),
             onset=snapshot.now - timedelta(seconds=sign.overdue_seconds - oldest.lease_grace_seconds),
             shared_keys={shared_keys.stuck_in(queue), *(shared_keys.job(queue, job_id) for job_id in sample_ids)},
         ),
     )
+
+
+def _is_in_time(cohort: ActiveCohort, now: datetime) -> bool:
+    return (now - (cohort.first_started_at or now)).total_seconds() < (cohort.expiry_seconds or 0)
 
 
 def _supervision(supervised_at: datetime | None, queues: Queues | None, now: datetime) -> str:

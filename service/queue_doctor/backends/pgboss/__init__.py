@@ -10,9 +10,11 @@ from queue_doctor.backends.declaration import IdType, Listing, OldJobs, Phase, R
 from queue_doctor.backends.pgboss import drifts, remedies, schedules, workers
 from queue_doctor.backends.pgboss import expressions as job
 from queue_doctor.backends.pgboss.dead_letters import DEAD_LETTERS
+from queue_doctor.backends.pgboss.failed_passes import FAILED_PASSES
 from queue_doctor.backends.pgboss.held_keys import HELD_KEYS
 from queue_doctor.backends.pgboss.layout import HELPFUL_INDEX, INTERNAL_PREFIX, SHARED_TABLE, VERIFIED_VERSIONS, Layout
 from queue_doctor.backends.pgboss.operator import PgBossOperator
+from queue_doctor.backends.pgboss.orphans import ORPHANS
 from queue_doctor.backends.pgboss.retention import EMPTY_QUEUES, LAPSING
 from queue_doctor.backends.pgboss.stored_warnings import WARNINGS
 from queue_doctor.db.catalog import Schema
@@ -139,7 +141,7 @@ class PgBoss(Backend):
                 *schedules.FACTS,
                 *workers.FACTS,
                 *drifts.FACTS,
-                *(HELD_KEYS, DEAD_LETTERS, LAPSING, EMPTY_QUEUES, WARNINGS),
+                *(ORPHANS, FAILED_PASSES, HELD_KEYS, DEAD_LETTERS, LAPSING, EMPTY_QUEUES, WARNINGS),
             ),
             commands=remedies.commands_for,
             proofs=remedies.query_for,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 
-from queue_doctor.backends.pgboss import dead_letters, schedules, statements
+from queue_doctor.backends.pgboss import dead_letters, orphans, schedules, statements, unwedge
 from queue_doctor.backends.pgboss import expressions as job
 from queue_doctor.backends.pgboss.expected_schema import repairs
 from queue_doctor.backends.pgboss.layout import FIRINGS_QUEUE, Layout
@@ -14,8 +14,11 @@ from queue_doctor.db.sql import as_shown, is_one_of, literal
 from queue_doctor.model import remedies as do
 from queue_doctor.model.changes import Action
 from queue_doctor.model.keys import HeldKey, Holder
+from queue_doctor.model.maintenance import Maintenance
+from queue_doctor.model.queues import ActiveJobs
 from queue_doctor.model.remedies import Proof, Topic
 from queue_doctor.model.report import Code, Command
+from queue_doctor.model.snapshot import Snapshot
 
 _NOT_BY_HAND = "Do not set a stuck job's state by hand: that skips retries and the dead-letter queue."
 _HOLDER_STATES = {Holder.RUNNING: "active", Holder.FAILED: "failed", Holder.PARKED: "retry"}
@@ -27,10 +30,10 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
     layout = Layout(installed.schema)
     if isinstance(remedy, do.RepairSchema):
         return repairs(layout, remedy.drift)
-    return list(filter(None, [_command_for(layout, remedy)]))
+    return list(filter(None, [_command_for(layout, remedy, installed.found)]))
 
 
-def _command_for(layout: Layout, remedy: do.Remedy) -> Command | None:
+def _command_for(layout: Layout, remedy: do.Remedy, found: Snapshot) -> Command | None:
     jobs = layout.name_of("job")
     match remedy:
         case do.PauseQueue(queue) if layout.can_pause:
@@ -57,11 +60,16 @@ def _command_for(layout: Layout, remedy: do.Remedy) -> Command | None:
                 "Once it is gone, fail the jobs as a supervisor would. Those with retries left start again from the "
                 "top, and the rest fail for good."
             )
-            return _take_back(layout, queue, job.is_stuck(layout, literal(as_of), missed, past), step)
+            is_stuck, active = job.is_stuck(layout, literal(as_of), missed, past), found.get(ActiveJobs)
+            if active and any(cohort.worker_died_at for cohort in active.cohorts if cohort.queue == queue):
+                is_stuck = f"({is_stuck} OR started_on <= {literal(as_of)} AND {_is_orphan(layout)})"
+            return _take_back(layout, queue, is_stuck, step)
+        case do.FreeKey(held) if held.holder not in _HOLDER_STATES:
+            return unwedge.command_for(layout, held)
         case do.FreeKey(held, as_of):
             return _free_key(layout, held, as_of)
-        case do.SkipHolder(held):
-            return _sql(_guarded(layout, Action.CANCEL, _still_holds(held), _HOLDER_STATES[held.holder]))
+        case do.SkipHolder(held) if held.holder in _HOLDER_STATES:
+            return _sql(_guarded(layout, Action.CANCEL, _still_holds(layout, held), _HOLDER_STATES[held.holder]))
         case do.ParkJobs(queue, ids):
             which = f"name = {literal(queue)} AND state < 'completed' AND id IN ({', '.join(map(literal, ids))})"
             step = "Cancel these jobs. Their payloads stay for the queue's retention, and boss.resume() undoes it."
@@ -87,7 +95,8 @@ def _command_for(layout: Layout, remedy: do.Remedy) -> Command | None:
             which = f"name = {literal(queue)} AND state > 'active' AND id IN (\n{old})"
             return _sql(statements.change(layout, Action.CLEAN, which))
         case do.RestartSweep():
-            return _supervise(layout)
+            upkeep = found.get(Maintenance)
+            return _supervise(layout, is_failing=any(each.failed_passes for each in upkeep.sweeps) if upkeep else False)
         case do.RetryChildren(queue, as_of):
             awaited = statements.is_awaited(layout, f" AND child_name = {literal(queue)}")
             step = (
@@ -136,7 +145,7 @@ def _guarded(layout: Layout, action: Action, which: str, state: str | None = Non
     return statements.change(layout, action, "\nAND ".join([which, *(guard.allows for guard in guards)]))
 
 
-def _supervise(layout: Layout) -> Command:
+def _supervise(layout: Layout, *, is_failing: bool) -> Command:
     """A pass deletes all that is past its retention, so what is still wanted is first given more time."""
     jobs = f"{layout.name_of('job')} AS job"
     # A retention of under an hour means that stale work should lapse.
@@ -149,9 +158,18 @@ def _supervise(layout: Layout) -> Command:
         f"UPDATE {jobs} SET deletion_seconds = {age} + 14 * 86400 WHERE deletion_seconds BETWEEN 1 AND {age} + 3600 "
         f"AND (state = 'failed' AND {age} < 86400 OR NOT ({statements.allowed(layout, Action.CLEAN)}))"
     )
-    calls = [f"await boss.getDb().executeSql({_js(' '.join(sql.splitlines()))})" for sql in (unrun, needed)]
+    changes, lead = [unrun, needed], "Run this first, and then keep one process running with `supervise` on."
+    if is_failing:
+        # A pass leaves alone each queue that a failed one has stamped, for up to a day.
+        stamps = [
+            name for name in ("monitor_on", "monitor_claim_on", "maintain_on") if layout.schema.has("queue", name)
+        ]
+        earlier = ", ".join(f"{name} = now() - interval '25 hours'" for name in stamps)
+        changes.append(f"UPDATE {layout.name_of('queue')} SET {earlier}")
+        lead = "Run a pass now: if the cause is still there, this throws its error."
+    calls = [f"await boss.getDb().executeSql({_js(' '.join(sql.splitlines()))})" for sql in changes]
     step = (
-        "Run this first, and then keep one process running with `supervise` on. It gives two more weeks to jobs that "
+        f"{lead} It gives two more weeks to jobs that "
         "failed in the last day, that others wait for, or that have not run, unless their retention of under an hour "
         "means them to lapse. Then one pass over every queue retries or fails expired jobs, and deletes the rest of "
         "what is past its retention."
@@ -165,32 +183,38 @@ def _free_key(layout: Layout, held: HeldKey, as_of: datetime) -> Command:
         step = "Once it is gone, fail the holder as a supervisor would. With a retry left, it runs again."
         if not layout.fetches_around_held_keys:
             step += " In this version, workers may pass the key over until a supervisor's next pass."
-        is_stuck = _is_overdue(held, literal(as_of))
+        is_stuck = _is_overdue(layout, held, literal(as_of))
         return _take_back(layout, held.queue, f"id = {literal(held.holder_id or '')} AND {is_stuck}", step)
     if held.holder is Holder.FAILED:
         return _sql(
-            statements.retry_some(layout, _still_holds(held), may_share_keys=False),
+            statements.retry_some(layout, _still_holds(layout, held), may_share_keys=False),
             step="Retry the holder. The jobs behind it then run in order. If boss.redrive() has already sent it back "
             "as a new job, this changes nothing: give it up instead, and that job runs.",
             avoid="Do not call boss.cancel() on the holder: it does nothing to a failed job.",
         )
     highest = f"SELECT max(priority) FROM {jobs} WHERE name = {literal(held.queue)} AND state < 'active'"
     return _sql(
-        f"UPDATE {jobs} SET priority = 1 + ({highest})\nWHERE {_still_holds(held)}",
+        f"UPDATE {jobs} SET priority = 1 + ({highest})\nWHERE {_still_holds(layout, held)}",
         step="Put the holder first in line. Workers keep trying a job that must wait for it.",
     )
 
 
-def _is_overdue(held: HeldKey, now: str) -> str:
+def _is_orphan(layout: Layout) -> str:
+    return f"EXISTS ({' '.join(orphans.dead_process_of(layout, 'job').split())})"
+
+
+def _is_overdue(layout: Layout, held: HeldKey, now: str) -> str:
+    if held.run and held.run.worker_died_at:
+        return f"started_on <= {now} AND {_is_orphan(layout)}"
     if held.run and held.run.heartbeat_seconds:
         return f"coalesce(heartbeat_on, started_on) + heartbeat_seconds * interval '1s' < {now}"
     return f"started_on + expire_seconds * interval '1s' < {now}"
 
 
-def _still_holds(held: HeldKey) -> str:
+def _still_holds(layout: Layout, held: HeldKey) -> str:
     since = f"<= {literal(held.held_since)}" if held.held_since else "IS NULL"
     same_hold = {
-        Holder.RUNNING: f"state = 'active' AND started_on {since} AND {_is_overdue(held, 'now()')}",
+        Holder.RUNNING: f"state = 'active' AND started_on {since} AND {_is_overdue(layout, held, 'now()')}",
         Holder.FAILED: f"state = 'failed' AND completed_on {since}",
         Holder.PARKED: f"state = 'retry' AND start_after {since}",
     }[held.holder]
@@ -232,6 +256,7 @@ def query_for(installed: Installed, proof: Proof) -> str | None:
     layout, queue = Layout(installed.schema), literal(proof.queue or "")
     jobs, versions = layout.name_of("job"), layout.name_of("version")
     in_queue, ids = f"FROM {jobs} WHERE name = {queue}", proof.shown_ids
+    cache = layout.optional("queue", "singletons_active", "text[]")
     last_firing = (
         "sent_on"
         if layout.tracks_schedules
@@ -252,9 +277,14 @@ def query_for(installed: Installed, proof: Proof) -> str | None:
         Topic.SENDS: f"SELECT created_on, md5(data::text) AS payload {in_queue} ORDER BY 1 DESC LIMIT 20;",
         Topic.DEAD_LETTERS: "SELECT count(*), min(created_on) AS oldest, min(keep_until) AS first_deletion "
         f"{in_queue} AND state < 'active';",
-        Topic.MAINTENANCE: f"SELECT max(monitor_on) AS last_supervised FROM {layout.name_of('queue')};",
+        Topic.MAINTENANCE: f"SELECT max(monitor_on) AS last_supervised, (SELECT count(*) FROM {jobs}\n"
+        f"  WHERE state = 'active' AND {job.is_stuck(layout, 'now()', '1', '0')}) AS expired_jobs,\n"
+        f"(SELECT count(*) FROM (SELECT FROM {jobs} WHERE deletion_seconds > 0 AND {job.is_leftover('now()')}\n"
+        f"  LIMIT 1000) AS old) AS undeleted_jobs_up_to_1000 FROM {layout.name_of('queue')};",
         Topic.KEYS: f"SELECT {as_shown('singleton_key', ids)},\n"
-        "state, count(*), min(id::text) AS job, min(started_on) AS started_on "
+        "state, count(*), min(id::text) AS job, min(started_on) AS started_on,\n"
+        f"bool_or({job.KEY} IN (SELECT coalesce(key, '') FROM {layout.name_of('queue')}, unnest({cache}) AS key "
+        f"WHERE name = {queue})) AS cached_as_active\n"
         f"{in_queue} AND state NOT IN ('completed', 'cancelled') GROUP BY 1, 2 ORDER BY 5 LIMIT 50;",
         Topic.LAPSING: f"SELECT id, state, start_after, keep_until {in_queue} AND state < 'active' "
         "ORDER BY keep_until LIMIT 20;",

@@ -14,7 +14,8 @@ from queue_doctor.model.queues import ActiveCohort, ActiveJobs, JobCounts, Queue
 from queue_doctor.model.snapshot import Section, Sections
 from queue_doctor.model.storage import Leftovers
 
-_TELLING_LEFTOVERS = 100
+TELLING_LEFTOVERS = 100
+IS_BEATING = "heartbeat_on + 3 * heartbeat_seconds * interval '1s' > now()"
 _PERIODS_TO_SETTLE = 3
 
 
@@ -38,6 +39,8 @@ class Processes(Section):
     once_served: Collection[str] = ()
     live_supervisors: Supervisors | None = None
     dead_supervisors: Supervisors | None = None
+    last_death_by: datetime | None = None
+    """The latest heartbeat that was first to be missed by a process which did not stop in good order."""
 
     def has_consumer(self, queue: str, *, is_untouched: bool) -> bool | None:
         """A process that calls fetch() lists no worker, so a queue's absence alone proves nothing."""
@@ -55,10 +58,12 @@ def _ask(question: Question) -> Ask | None:
     layout = question.layout
     if not layout.can_read("instance", "workers"):
         return None
-    is_alive = "stopped_on IS NULL AND heartbeat_on + 3 * heartbeat_seconds * interval '1s' > now()"
+    is_alive = f"stopped_on IS NULL AND {IS_BEATING}"
+    died_by = "max(heartbeat_on + (heartbeat_seconds + 1) * interval '1s') FILTER (WHERE stopped_on IS NULL)"
     processes = f"""
         SELECT {is_alive} AS is_alive, supervise, bool_or(heartbeat_on <= started_on) AS has_newcomer,
                {epoch("min(started_on)")} AS first_started_at, {epoch("max(heartbeat_on)")} AS last_seen_at,
+               {epoch(died_by)} AS died_by,
                max(greatest(config->'superviseIntervalSeconds', config->'monitorIntervalSeconds')::float8) AS period
         FROM {layout.name_of("instance")} GROUP BY 1, 2
     """
@@ -78,6 +83,7 @@ def _parse(_question: Question, answers: Answers) -> Sections:
         for row in processes
         if row["supervise"] and row["period"]
     }
+    deaths = [row["died_by"] for row in processes if not row["is_alive"] and row["died_by"]]
     found = Processes(
         is_on_record=bool(processes),
         is_any_alive=any(row["is_alive"] for row in processes),
@@ -86,6 +92,7 @@ def _parse(_question: Question, answers: Answers) -> Sections:
         once_served={row["name"] for row in workers},
         live_supervisors=supervisors.get(True),
         dead_supervisors=supervisors.get(False),
+        last_death_by=optional_time(max(deaths, default=None)),
     )
     return {Processes: found}
 
@@ -118,8 +125,8 @@ def _maintenance(question: Question, _answers: Answers) -> Sections:
     passes = (queue.supervised_at for queue in read[Queues].by_name.values() if queue.supervised_at)
     last_pass_at, leftovers = max(passes, default=None), read.get(Leftovers)
     undone = [
-        *map(_reclaimable_from, read[ActiveJobs].cohorts),
-        *(group.overdue_since for group in (leftovers.groups if leftovers else ()) if group.jobs >= _TELLING_LEFTOVERS),
+        *map(reclaimable_from, read[ActiveJobs].cohorts),
+        *(group.overdue_since for group in (leftovers.groups if leftovers else ()) if group.jobs >= TELLING_LEFTOVERS),
     ]
     sweep = Sweep(
         "supervisor",
@@ -132,7 +139,7 @@ def _maintenance(question: Question, _answers: Answers) -> Sections:
     return {Maintenance: Maintenance([sweep])}
 
 
-def _reclaimable_from(cohort: ActiveCohort) -> datetime | None:
+def reclaimable_from(cohort: ActiveCohort) -> datetime | None:
     if cohort.heartbeat_seconds and cohort.last_heartbeat_at:
         return cohort.last_heartbeat_at + timedelta(seconds=cohort.heartbeat_seconds)
     if cohort.first_started_at and cohort.expiry_seconds is not None:

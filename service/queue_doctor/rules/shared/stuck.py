@@ -25,6 +25,8 @@ def find_stuck(snapshot: Snapshot, tuning: Tuning) -> dict[str, list[ActiveCohor
 
 def is_stuck(cohort: ActiveCohort, limits: StuckLimits, now: datetime) -> bool:
     """Goes by the cohort's healthiest job."""
+    if cohort.worker_died_at:
+        return True
     if cohort.lease_ends_at:
         return (now - cohort.lease_ends_at).total_seconds() > cohort.lease_grace_seconds
     if cohort.heartbeat_seconds and cohort.last_heartbeat_at:
