@@ -23,23 +23,26 @@ def cron_pileup(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
 
     ## When it fires
     `cronPileupMin` ticks of one schedule wait together, the oldest for a third of `notDrainingAfterSeconds`. In a
-    queue that is paused, or was at the service's last reading, it is a note.
+    queue that has just been resumed, it is a note.
 
     ## When it stays quiet
     One job from each of several schedules, jobs sent by hand, the few ticks that gather during a restart, and a queue
-    that is worked off in batches and usually waits this long.
+    that is worked off in batches and usually waits this long. A paused queue has its own finding, from
+    `queue-not-draining`.
     """
     reader = BacklogReader(snapshot, tuning)
     backlogs = {backlog.queue: backlog for backlog in snapshot[Backlogs].entries}
     for pile in snapshot[Pileups].groups:
         thresholds, backlog = tuning.for_queue(pile.queue), backlogs.get(pile.queue)
+        if backlog and backlog.hold is Hold.PAUSED:
+            continue
         waited = (snapshot.now - pile.oldest_at).total_seconds()
         is_moving = backlog is not None and reader.is_moving(backlog)
         usual = 0 if is_moving or not backlog else BEYOND_THE_USUAL * (backlog.longest_past_wait_seconds or 0)
         patience = max(thresholds.not_draining_after_seconds / RECENT_PERIODS, usual)
         if pile.ticks < thresholds.cron_pileup_min or waited <= patience:
             continue
-        is_excused = backlog is not None and (backlog.hold is Hold.PAUSED or was_just_resumed(backlog, snapshot))
+        is_excused = backlog is not None and was_just_resumed(backlog, snapshot)
         name = prose.name(pile.queue) + (f' (key "{prose.key(pile.key)}")' if pile.key else "")
         why = (
             "Its jobs are being taken, but have not caught up with the ticks." if is_moving else "None is being taken."

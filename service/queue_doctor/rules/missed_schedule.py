@@ -3,12 +3,13 @@ from datetime import datetime
 
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
-from queue_doctor.model.queues import ActiveJobs
+from queue_doctor.model.queues import ActiveJobs, Queues
 from queue_doctor.model.schedules import Schedule, Schedules
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.verdict import Advice, BlindSpot, CauseHints, Problem, Risk, Severity
-from queue_doctor.rules.shared.missed_ticks import Punctuality, State, judge, scheduler_is_down
+from queue_doctor.rules.shared.missed_ticks import FIRING_GRACE, Punctuality, State, judge, scheduler_is_down
+from queue_doctor.rules.shared.pace import pause_just_ended
 from queue_doctor.rules.shared.rule import rule
 from queue_doctor.rules.shared.stuck import is_stuck, stuck_limits
 from queue_doctor.text import prose
@@ -26,7 +27,7 @@ _PRUNED = "Older firings are pruned, so we cannot tell whether it stopped or nev
 @rule(
     "missed-schedule",
     needs=[Schedules],
-    uses=[ActiveJobs],
+    uses=[ActiveJobs, Queues],
     explained_by=[Effect.LEAVES_JOBS_UNTAKEN, Effect.STOPS_WORKERS],
     tolerated_lag_seconds=30,
 )
@@ -48,13 +49,16 @@ def missed_schedule(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Bl
 
     ## When it stays quiet
     A schedule that is new or was edited after its last tick, and a tick in the hour that daylight saving skips.
-    Where workers fire the schedules, a tick that waits because they are busy with a job under `stuckAfterSeconds` old.
+    Where workers fire the schedules, a tick that waits because they are busy with a job under `stuckAfterSeconds` old,
+    or that came due in a pause which still lasts or has only just ended.
     A tick older than the record of firings, and a cron with a random `H`, are listed as unchecked.
     """
     schedules = snapshot[Schedules]
     verdicts = [judge(schedule, schedules, snapshot.now) for schedule in schedules.entries]
     busy = set() if schedules.has_scheduler else _queues_at_work(snapshot, tuning)
     missed = [verdict for verdict in verdicts if verdict.first_missed_at and verdict.schedule.queue not in busy]
+    if not schedules.has_scheduler:
+        missed = [verdict for verdict in missed if not _waits_for_a_pause(verdict, snapshot)]
     invalid = [verdict for verdict in verdicts if verdict.state is State.INVALID]
     for verdict in verdicts:
         if verdict.state is State.UNKNOWN:
@@ -96,6 +100,17 @@ def _queues_at_work(snapshot: Snapshot, tuning: Tuning) -> set[str]:
         and (snapshot.now - (cohort.last_started_at or snapshot.now)).total_seconds()
         < tuning.for_queue(cohort.queue).stuck_after_seconds
     }
+
+
+def _waits_for_a_pause(verdict: Punctuality, snapshot: Snapshot) -> bool:
+    """A tick that was already late when its queue was paused has another cause."""
+    queues, name = snapshot.get(Queues), verdict.schedule.queue
+    queue = queues.by_name.get(name) if queues else None
+    if not queue or not queue.is_paused:
+        return pause_just_ended(name, snapshot)
+    return not (
+        queue.paused_at and verdict.first_missed_at and verdict.first_missed_at + FIRING_GRACE < queue.paused_at
+    )
 
 
 def _scheduler_down(last_pass_at: datetime | None, now: datetime) -> tuple[str, str]:

@@ -27,6 +27,8 @@ _SIGNATURE = {
     "metrics": "prev_ts",
 }
 _SIGNS_NEEDED = 3
+_LATEST_EVENTS = 100
+"""How far back a resume is looked for, since no index finds one. It matters only until a worker has polled."""
 # The library's own split: a waiting job with a priority is "prioritized", and is not among the "waiting".
 _STATES = {
     "waiting": Listing(None, "state = 'waiting' AND priority = 0", "seq"),
@@ -138,7 +140,11 @@ class BullMq(Backend):
                        CASE WHEN is_paused THEN (
                            SELECT {job.seconds("created_at_ms")} FROM {table("event")}
                            WHERE event.queue = known.queue AND event = 'paused'
-                           ORDER BY id DESC LIMIT 1) END AS paused_at
+                           ORDER BY id DESC LIMIT 1) END AS paused_at,
+                       (SELECT {job.seconds("max(created_at_ms)")} FROM (
+                            SELECT event, created_at_ms FROM {table("event")} WHERE event.queue = known.queue
+                            ORDER BY id DESC LIMIT {_LATEST_EVENTS}) AS latest
+                        WHERE event = 'resumed' AND NOT is_paused) AS resumed_at
                 FROM (({job.queues_with_jobs(table)}) UNION SELECT queue FROM {table("meta")}
                       UNION SELECT queue FROM {table("scheduler")}) AS known,
                 LATERAL (SELECT {job.setting(table, "known.queue", "paused")} = 1 IS TRUE AS is_paused OFFSET 0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import takewhile
 
 from queue_doctor.model.backlog import Backlogs, Hold, QueueBacklog
@@ -12,6 +12,7 @@ from queue_doctor.model.storage import LapsingWork
 from queue_doctor.model.traffic import RECENT_PERIODS, Period, Traffic
 
 _CLEAR_EXCESS = 1.1
+_TIME_TO_POLL = timedelta(minutes=2)
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,17 @@ def keeps_pace(backlog: QueueBacklog, snapshot: Snapshot) -> bool:
 
 
 def was_just_resumed(backlog: QueueBacklog, snapshot: Snapshot) -> bool:
-    """Whether a pause has ended since the earlier reading, so that its workers may not have polled yet."""
-    before = _as_it_was(backlog, snapshot)
-    return before is not None and before.hold is Hold.PAUSED and backlog.hold is not Hold.PAUSED
+    """Whether a pause has only just ended, so that its workers may not have polled yet."""
+    return backlog.hold is not Hold.PAUSED and pause_just_ended(backlog.queue, snapshot, backlog.group)
+
+
+def pause_just_ended(name: str, snapshot: Snapshot, group: str | None = None) -> bool:
+    """Goes by the queue's own record, or else by the earlier reading."""
+    queues, earlier = snapshot.get(Queues), snapshot.get_earlier(Backlogs)
+    queue = queues.by_name.get(name) if queues else None
+    if queue and queue.resumed_at and snapshot.now - queue.resumed_at <= _TIME_TO_POLL:
+        return True
+    return any(each.group == group and each.hold is Hold.PAUSED for each in (earlier.of_queue(name) if earlier else ()))
 
 
 def _as_it_was(backlog: QueueBacklog, snapshot: Snapshot) -> QueueBacklog | None:
