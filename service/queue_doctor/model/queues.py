@@ -27,7 +27,7 @@ class Queue:
     is_paused: bool = False
     paused_at: datetime | None = None
     resumed_at: datetime | None = None
-    """When a pause ended, where the system records that. It may be left out once it is long ago."""
+    """When a pause ended, where the system records that. It may be left out once a job has been taken."""
     supervised_at: datetime | None = None
     """When the library last looked here for jobs to take back from dead workers."""
     table: str | None = None

@@ -141,10 +141,11 @@ class BullMq(Backend):
                            SELECT {job.seconds("created_at_ms")} FROM {table("event")}
                            WHERE event.queue = known.queue AND event = 'paused'
                            ORDER BY id DESC LIMIT 1) END AS paused_at,
-                       (SELECT {job.seconds("max(created_at_ms)")} FROM (
+                       (SELECT CASE WHEN event = 'resumed' THEN {job.seconds("created_at_ms")} END FROM (
                             SELECT event, created_at_ms FROM {table("event")} WHERE event.queue = known.queue
                             ORDER BY id DESC LIMIT {_LATEST_EVENTS}) AS latest
-                        WHERE event = 'resumed' AND NOT is_paused) AS resumed_at
+                        WHERE event IN ('resumed', 'active', 'completed', 'failed') AND NOT is_paused
+                        LIMIT 1) AS resumed_at
                 FROM (({job.queues_with_jobs(table)}) UNION SELECT queue FROM {table("meta")}
                       UNION SELECT queue FROM {table("scheduler")}) AS known,
                 LATERAL (SELECT {job.setting(table, "known.queue", "paused")} = 1 IS TRUE AS is_paused OFFSET 0)
