@@ -90,7 +90,11 @@ def test_two_unrelated_faults_stay_two(lab):
     boss = lab.start()
     orphan(lab, boss, "images", "standard", behind=0)
     boss.fail_jobs("mail", 25, "new Error('HTTP 429')")
-    assert sorted(tree(report_of(lab))) == [("retry-storm",), ("stuck-jobs",)]
+    assert sorted(tree(report_of(lab))) == [
+        ("maintenance-stalled",),
+        ("retry-storm",),
+        ("stuck-jobs", "maintenance-stalled"),
+    ]
 
 
 def test_a_poison_job_that_has_run_out_of_attempts_is_not_to_be_retried(lab):

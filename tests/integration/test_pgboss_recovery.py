@@ -19,12 +19,13 @@ def test_a_dead_workers_key_is_freed_under_each_policy(each_lab):
     behind |= {} if each_lab.version.startswith("11") else {"key_strict_fifo": 2}
     scenes = {policy: orphan(each_lab, boss, policy, policy, count) for policy, count in behind.items()}
     found = report_of(each_lab)
-    chain = [("stuck-jobs",), ("blocked-key", "stuck-jobs"), ("queue-not-draining", "blocked-key")]
+    chain = [("maintenance-stalled",), ("stuck-jobs", "maintenance-stalled")]
+    chain += [("blocked-key", "stuck-jobs"), ("queue-not-draining", "blocked-key")]
     for policy, (holder, ids) in scenes.items():
         story = [finding for finding in found if finding["queues"] == [policy]]
-        assert tree(story) == chain[: 3 if ids else 2]
+        assert tree([found[0], *story]) == chain[: 4 if ids else 3]
         assert (story[1]["evidence"]["holderId"], story[1]["evidence"]["waiting"]) == (holder, len(ids))
-        assert f'key "42" of {policy} is held by job {holder}, because a worker' in story[0]["story"]
+        assert story[1]["causedBy"] == [story[0]["id"]]
         assert changed_by(each_lab, boss, story[1]) == {holder}
         assert {holder, *ids} <= set(drain(each_lab, boss, policy))
         assert changed_by(each_lab, boss, story[1]) == set()
@@ -66,7 +67,7 @@ def test_a_holder_that_an_urgent_job_keeps_from_being_fetched_is_put_first(lab):
 def test_only_jobs_that_were_stuck_and_still_are_get_released(each_lab):
     boss = each_lab.start()
     dead, finished, later = boss.take_jobs("mail", 3)
-    each_lab.backdate("mail", "20 minutes", [dead, finished])
+    each_lab.backdate("mail", "19 minutes", [dead, finished])
     supervised(each_lab)
     [stuck] = report_of(each_lab)
     boss.complete("mail", finished)
@@ -83,7 +84,7 @@ def test_a_poison_job_is_parked(each_lab):
     [poison] = send(boss, "pdf")
     lose_worker(each_lab, boss, "pdf", 2)
     assert report_of(each_lab) == []
-    each_lab.backdate("pdf", "20 minutes", [boss.fetch("pdf")[0]["id"]])
+    each_lab.backdate("pdf", "19 minutes", [boss.fetch("pdf")[0]["id"]])
     found = report_of(each_lab)
     assert tree(found) == [("poison-job",), ("stuck-jobs", "poison-job")]
     assert changed_by(each_lab, boss, found[0]) == {poison}

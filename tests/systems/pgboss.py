@@ -25,6 +25,8 @@ class PgBossDriver(Driver):
     backend = PgBoss()
     abilities = frozenset({"errors", "backoff", "completions", "start_times", "rescues"})
     stuck = ("age", "critical")
+    # A job outlives its expiry by hours only if the supervisor is not doing its work.
+    accompanying = MappingProxyType(dict.fromkeys(("stuck-jobs slow", "stuck-jobs ledger"), ("maintenance-stalled",)))
     select_jobs = "SELECT id, state::text FROM job WHERE name = %s ORDER BY data->'n'"
     phases = MappingProxyType(
         {"created": "waiting", "retry": "waiting", "active": "running"}
