@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
+from queue_doctor.model.dropped import HolderState
 from queue_doctor.model.failures import ErrorClass
 from queue_doctor.model.keys import HeldKey
 from queue_doctor.model.maintenance import Drift
@@ -203,6 +204,43 @@ class SkipHolder:
 
 
 @dataclass(frozen=True)
+class Holding:
+    """The jobs in one state for whose id or key adds were dropped between two times."""
+
+    queue: str
+    task: str | None
+    state: HolderState
+    by_key: bool
+    since: datetime
+    as_of: datetime
+
+
+@dataclass(frozen=True)
+class RunHolders:
+    holding: Holding
+
+
+@dataclass(frozen=True)
+class ReleaseHolders:
+    holding: Holding
+
+
+@dataclass(frozen=True)
+class RunPutOff:
+    """Make the jobs due that were added before this time, and that each new add still puts off."""
+
+    queue: str
+    added_before: datetime
+
+
+@dataclass(frozen=True)
+class StopDropping:
+    """Change how the producer adds jobs."""
+
+    is_replaced: bool
+
+
+@dataclass(frozen=True)
 class DropOldTicks:
     """Cancel the waiting jobs of this schedule that are older than its newest."""
 
@@ -295,6 +333,10 @@ Remedy = (
     ServerRemedy
     | FreeKey
     | SkipHolder
+    | RunHolders
+    | ReleaseHolders
+    | RunPutOff
+    | StopDropping
     | DropOldTicks
     | KeepLonger
     | DeleteLeftovers
@@ -343,6 +385,7 @@ class Topic(StrEnum):
     TIMERS = "timers"
     SPOOLS = "spools"
     KEYS = "held keys"
+    DROPS = "dropped adds"
     PILEUPS = "waiting ticks"
     LAPSING = "deletion times"
     LEFTOVERS = "old finished jobs"

@@ -7,12 +7,14 @@ from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.bullmq import backlog, finished, remedies
 from queue_doctor.backends.bullmq import expressions as job
 from queue_doctor.backends.bullmq.drifts import DRIFTS, VERIFIED_VERSIONS
+from queue_doctor.backends.bullmq.dropped import DROPPED
 from queue_doctor.backends.bullmq.held_keys import DEDUP_COLUMNS, HELD_KEYS
 from queue_doctor.backends.bullmq.operator import BullMqOperator
 from queue_doctor.backends.bullmq.schedules import SCHEDULES
 from queue_doctor.backends.declaration import IdType, Listing, OldJobs, Phase, Recent, Rows, System, long_before
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.db.catalog import Schema
+from queue_doctor.model.dropped import DroppedWork
 from queue_doctor.model.failures import Ending, LongFailures
 from queue_doctor.model.keys import HeldKeys
 from queue_doctor.model.maintenance import Maintenance
@@ -77,6 +79,7 @@ class BullMq(Backend):
         "Failures are counted once per job, by its latest error. A job that then succeeded is not counted.",
         "Jobs deleted by removeOnComplete or removeOnFail are known only from recent events, and from worker metrics.",
         "A handler that hangs in a live process keeps its lock, so it is not called stuck. stuck_jobs lists by age.",
+        "Dropped adds are known only from recent events. addBulk() writes none for a jobId that is taken.",
         "Retries and retention are set on each job or worker, so a queue has no such settings to show.",
         "Job times come from the clocks of the application's hosts, and are compared with the database's.",
     )
@@ -118,7 +121,7 @@ class BullMq(Backend):
         return System(
             dialect="BullMQ on PostgreSQL",
             version=f"SELECT max(version) FROM {table('migration')}",
-            gaps={HeldKeys: None if layout.has("dedup", DEDUP_COLUMNS) else no_dedup},
+            gaps=dict.fromkeys((HeldKeys, DroppedWork), None if layout.has("dedup", DEDUP_COLUMNS) else no_dedup),
             source=f"{table('job')} AS job",
             columns=columns,
             id_type=IdType.TEXT,
@@ -167,7 +170,7 @@ class BullMq(Backend):
             endings={job.STALLED_OUT.strip("'"): Ending.WORKER_SILENT},
             throughput_notes=(),
             counted_by="is_tick",
-            extras=(SCHEDULES, HELD_KEYS, DRIFTS, *backlog.FACTS, *finished.FACTS),
+            extras=(SCHEDULES, HELD_KEYS, DROPPED, DRIFTS, *backlog.FACTS, *finished.FACTS),
             commands=remedies.commands_for,
             proofs=remedies.query_for,
         )

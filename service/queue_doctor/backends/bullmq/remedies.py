@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 
+from queue_doctor.backends.bullmq import dropped, statements
 from queue_doctor.backends.bullmq import expressions as job
-from queue_doctor.backends.bullmq import statements
 from queue_doctor.backends.bullmq.drifts import INDEXES
 from queue_doctor.backends.bullmq.outcomes import OUTCOMES
 from queue_doctor.backends.layout import SchemaLayout
@@ -14,6 +14,7 @@ from queue_doctor.backends.reader.fact import Installed
 from queue_doctor.backends.reader.inventory import inventory
 from queue_doctor.db.sql import as_shown, is_one_of, literal
 from queue_doctor.model import remedies as do
+from queue_doctor.model.dropped import HolderState
 from queue_doctor.model.keys import HeldKey, Holder
 from queue_doctor.model.maintenance import Drift
 from queue_doctor.model.remedies import Proof, Topic
@@ -50,6 +51,18 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
             return [_delete_failed(layout, remedy)]
         case do.FreeKey(held, as_of):
             return [_free_key(layout, held, as_of)]
+        case do.RunHolders(holding) if holding.state is HolderState.DELAYED:
+            return [Command(sql=dropped.promote(layout, holding))]
+        case do.RunHolders(holding):
+            return [Command(sql=_retry(layout, [dropped.is_holder(layout, holding)]), avoid=(_ERASES_THE_ERROR,))]
+        case do.ReleaseHolders(holding):
+            return [_release_holders(layout, holding)]
+        case do.StopDropping():
+            step = (
+                "Give new work a jobId of its own, or set removeOnComplete and removeOnFail. To drop only what is "
+                "already queued, use a deduplication id with no ttl and no extend: it is freed when its job finishes."
+            )
+            return [Command(step=step)]
         case do.DeleteLeftovers():
             return _delete_leftovers(layout, remedy)
         case do.RepairSchema(drift):
@@ -205,6 +218,18 @@ def _clean(layout: SchemaLayout, queue: str, before: datetime, condition: str) -
     return f"{statements.clean(layout, queue, ids)};"
 
 
+def _release_holders(layout: SchemaLayout, holding: do.Holding) -> Command:
+    if holding.by_key:
+        step = "Release their deduplication ids, so that the next add of each is stored and runs."
+        return Command(step=step, sql=dropped.release_ids(layout, holding))
+    return Command(
+        step=f"Delete the holders that are {holding.state}, so that the next add of each jobId is stored and runs. "
+        "Repeat this until it deletes none. A job that a parent cannot complete without is kept.",
+        risk=Risk.DESTRUCTIVE,
+        sql=_clean(layout, literal(holding.queue), holding.as_of, dropped.is_holder(layout, holding)),
+    )
+
+
 def _delete_failed(layout: SchemaLayout, delete: do.DeleteFailed) -> Command:
     return Command(
         step="If nobody will retry or read the old jobs, delete them, repeating this until it deletes none. A job "
@@ -266,5 +291,6 @@ def query_for(installed: Installed, proof: Proof) -> str | None:
         f"FROM {layout.name_of('dedup')}\nJOIN {layout.name_of('job')} USING (queue) WHERE queue = {queue} "
         "AND id = job_id AND expire_at_ms IS NULL\n"
         "  AND state IN ('active', 'completed', 'failed') ORDER BY processed_at_ms LIMIT 20;",
+        Topic.DROPS: dropped.proof_of(layout, proof),
         Topic.MIGRATIONS: f"{inventory(installed, ['job'])};",
     }.get(proof.topic)

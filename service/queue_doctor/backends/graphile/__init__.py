@@ -13,6 +13,7 @@ from queue_doctor.backends.graphile.backlog import BACKLOG
 from queue_doctor.backends.graphile.drifts import DRIFTS, VERIFIED_VERSIONS
 from queue_doctor.backends.graphile.expressions import CRONTABS, NAMED_QUEUES, PAYLOADS, TASKS
 from queue_doctor.backends.graphile.operator import GraphileOperator
+from queue_doctor.backends.graphile.replaced import REPLACED
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.db.catalog import Schema
 from queue_doctor.model.failures import LongFailures, NearExpiries
@@ -41,7 +42,7 @@ class Graphile(Backend):
         {
             "jobs": "id queue_name task_identifier priority run_at attempts max_attempts last_error created_at "
             "updated_at "
-            "key locked_at locked_by flags",
+            "key locked_at locked_by revision flags",
             "migrations": "id",
         }
     )
@@ -162,7 +163,7 @@ class Graphile(Backend):
                 "Failed jobs are those with no attempts left. Their times are worked out from the backoff.",
             ),
             counted_by="priority held_queue is_plain is_named",
-            extras=(*([] if sees_tasks else [tasks.NAMES]), *tasks.FACTS, BACKLOG, DRIFTS),
+            extras=(*([] if sees_tasks else [tasks.NAMES]), *tasks.FACTS, BACKLOG, REPLACED, DRIFTS),
             commands=remedies.commands_for,
             proofs=remedies.query_for,
         )

@@ -36,6 +36,14 @@ SILENT_STARTS = (
 )
 
 FAILED_BY_HAND = "Manually marked as failed"
+# Only unsafe_dedupe leaves a dead job its key, and then it sets `updated_at`, which a failure never does.
+# Failing or rescheduling a job by hand sets that too.
+IS_DISCARDING = (
+    f"(revision > 0 AND key IS NOT NULL AND {IS_DEAD} AND updated_at <> run_at\n"
+    f"    AND last_error IS DISTINCT FROM '{FAILED_BY_HAND}'\n"
+    "    AND run_at - (last_error IS NOT NULL)::int * exp(least(attempts, 10)) * interval '1s'\n"
+    "      BETWEEN created_at AND updated_at)"
+)
 _NO_ERROR = "no error was recorded: its last attempt never reported back"
 MESSAGE = f"left(coalesce(last_error, '{_NO_ERROR}'), {READ_CHARACTERS})"
 ENDINGS = {
@@ -158,6 +166,9 @@ def columns(layout: SchemaLayout) -> Columns:
         more={
             "named_queue": "queue_name",
             "held_queue": "held.name",
+            "revision": "revision",
+            "updated_at": "updated_at",
+            "is_discarding": IS_DISCARDING,
             "is_named": "queue_name IS NOT NULL",
             # A worker that knows the task still passes over a flag that it forbids, and a lock that we may not see.
             "is_plain": "flags IS NULL AND last_error IS NULL"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 
-from queue_doctor.backends.graphile import drifts, statements
+from queue_doctor.backends.graphile import drifts, replaced, statements
 from queue_doctor.backends.graphile import expressions as job
 from queue_doctor.backends.graphile.expressions import LOCK_LIFETIME, NAMED_QUEUES, PAYLOADS
 from queue_doctor.backends.layout import SchemaLayout
@@ -27,6 +27,11 @@ _UNLOCK = "locked_at = NULL, locked_by = NULL"
 # A dead job that kept its job key would have every new job with that key discarded under unsafe_dedupe.
 _GIVE_UP = f"attempts = max_attempts, key = NULL, last_error = '{job.FAILED_BY_HAND}', updated_at = now()"
 _SPARES_THE_LIVING = "This passes over a worker that holds a job which it took in the last 5 minutes, as it is alive."
+_PRESERVE_RUN_AT = (
+    "Add these jobs with jobKeyMode 'preserve_run_at'. A replaced job then gets the new payload, and keeps its time "
+    "and its place in line."
+)
+_AVOID_DEDUPE = "Add these jobs without jobKeyMode 'unsafe_dedupe'. The other modes take the key from a failed job."
 _AS_OWNER = (
     "Do not run the changes as any role but the schema's owner: row-level security lets them succeed and touch nothing."
 )
@@ -52,6 +57,15 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
         case do.SkipHolder(held) if held.holder is Holder.RUNNING:
             step = "Or, only if it can never succeed, fail it for good. The jobs behind it then run without it."
             return [_free_holder(layout, held, f"{_UNLOCK},\n    {_GIVE_UP}", step)]
+        case do.RunHolders(holding):
+            retry = _change(layout, Action.RETRY, holding.queue, replaced.failed_holders(holding))
+            return [Command(sql=retry, avoid=(_AS_OWNER,))]
+        case do.ReleaseHolders(holding):
+            return [_clear_keys(layout, holding)]
+        case do.RunPutOff(task):
+            return [Command(sql=_change(layout, Action.PROMOTE, task, replaced.put_off(remedy)), avoid=(_AS_OWNER,))]
+        case do.StopDropping(is_replaced):
+            return [Command(step=_PRESERVE_RUN_AT if is_replaced else _AVOID_DEDUPE)]
         case do.ParkJobs():
             return [_park(layout, remedy)]
         case do.DeleteLeftovers():
@@ -184,6 +198,16 @@ def _free_lock(layout: SchemaLayout, held: HeldKey) -> Command:
     )
 
 
+def _clear_keys(layout: SchemaLayout, holding: do.Holding) -> Command:
+    chosen = [statements.of_task(layout.name_of, literal(holding.queue)), *replaced.failed_holders(holding)]
+    ids = "\n    AND ".join(chosen)
+    return Command(
+        step="Or leave them failed and clear their job keys, so that the next add is stored.",
+        sql=f"UPDATE {layout.name_of(PAYLOADS)} SET key = NULL WHERE id IN (\n  SELECT id FROM {ids} FOR UPDATE);",
+        avoid=(_AS_OWNER,),
+    )
+
+
 def _park(layout: SchemaLayout, park: do.ParkJobs) -> Command:
     # permanently_fail_jobs would pass over a job that its dead worker still has locked.
     return Command(
@@ -243,5 +267,6 @@ def query_for(installed: Installed, proof: Proof) -> str | None:
         Topic.MAINTENANCE: "SELECT count(*) AS stale_locks, min(locked_at) AS oldest\n"
         f"FROM (SELECT locked_at FROM {jobs}{f' UNION ALL SELECT locked_at FROM {locks}' * (locks != jobs)}) AS locks\n"
         f"WHERE locked_at < now() - {LOCK_LIFETIME};",
+        Topic.DROPS: replaced.proof_of(layout, proof),
         Topic.MIGRATIONS: f"{inventory(installed, drifts.INDEXED_TABLES)};",
     }.get(proof.topic)
