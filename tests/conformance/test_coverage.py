@@ -15,7 +15,11 @@ OWN_SCENES = {
         "retention-loss": "pgboss_recovery.work_that_retention_would_delete_is_kept",
     },
     # Its key discards new jobs, where the others' holds them back.
-    "bullmq": {"blocked-key": "bullmq_recovery.a_dead_workers_job_blocks_its_deduplication_id_until_it_is_put_back"},
+    "bullmq": {
+        "blocked-key": "bullmq_recovery.a_dead_workers_job_blocks_its_deduplication_id_until_it_is_put_back",
+        "work-dropped": "dropped_work.completed_jobs_that_swallow_new_adds_are_deleted_as_printed",
+    },
+    "graphile": {"work-dropped": "dropped_work.jobs_that_are_replaced_and_never_taken_are_found"},
     "cortex": {
         "poison-job": "cortex.a_message_that_only_ever_times_out_is_poison_once_it_is_read_past_its_limit",
         "maintenance-stalled": "cortex.a_missing_dead_letter_queue_is_a_note_and_then_breaks_recovery_everywhere",

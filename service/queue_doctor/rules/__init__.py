@@ -33,6 +33,7 @@ from queue_doctor.rules.table_growth import table_growth
 from queue_doctor.rules.timers_overdue import timers_overdue
 from queue_doctor.rules.unknown_handler import unknown_handler
 from queue_doctor.rules.vacuum_blocked import vacuum_blocked
+from queue_doctor.rules.work_dropped import work_dropped
 from queue_doctor.text import prose
 
 RULES: tuple[Rule, ...] = (
@@ -54,6 +55,7 @@ RULES: tuple[Rule, ...] = (
     timers_overdue,
     spool_degraded,
     blocked_key,
+    work_dropped,
     backlog_growing,
     cron_pileup,
     retention_loss,
