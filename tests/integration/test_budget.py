@@ -13,9 +13,9 @@ from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.model.callers import PERMISSIONS, Caller
 from queue_doctor.model.errors import ForbiddenError, OverBudgetError, UnreachableError
 from queue_doctor.model.patterns import QueuePatterns
+from queue_doctor.model.snapshot import DEFAULT_WINDOW
 from queue_doctor.settings.load import load_settings
 from queue_doctor.tools import TOOLS, call_by_name
-from queue_doctor.tools.arguments import DEFAULT_WINDOW
 from queue_doctor.tools.tool import Context
 from tests.support.commands import AUTHORIZED, TOKEN
 from tests.support.lab import eventually, required_arguments

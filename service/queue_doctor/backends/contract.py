@@ -8,6 +8,7 @@ from typing import Self
 from queue_doctor.db.sql import Row
 from queue_doctor.model.snapshot import Section, Sections
 from queue_doctor.model.traffic import RECENT_PERIODS
+from queue_doctor.model.usual import FailedWork
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class ReadPlan:
     """The sections of the last read of this source. They only suggest where to look."""
     missed_heartbeats: float = 3
     """After this many, a running job is taken to be stuck whatever its queue."""
+    reads_payloads: bool = False
+    open_storms: Sequence[FailedWork] = ()
 
     @property
     def window_start(self) -> datetime:

@@ -10,7 +10,7 @@ from uuid import UUID
 
 from queue_doctor.backends.contract import Capability, HelpfulIndex
 from queue_doctor.model.failures import Ending
-from queue_doctor.model.remedies import Proof, Remedy
+from queue_doctor.model.remedies import Lever, Proof, Remedy
 from queue_doctor.model.report import Command
 from queue_doctor.model.snapshot import Section, Unavailable
 from queue_doctor.model.storage import LONG_KEPT
@@ -68,6 +68,10 @@ class Columns:
     state: str | None = None
     """The system's own word."""
     priority: str | None = None
+    is_low_priority: str = "false"
+    """Whether a job gives way to those with the default priority."""
+    serial: str | None = None
+    """A number that rises with each job that is added, to the queue or to any."""
     attempts: str | None = None
     """How many times the job has been started, counting a run that is under way."""
     max_attempts: str | None = None
@@ -127,10 +131,16 @@ class Columns:
 
     key: str | None = None
     """A key by which the system keeps jobs from running together, or from being added twice."""
+    job_group: str | None = None
+    """A group or tenant that the system itself knows the job by."""
+    batch: str | None = None
+    """For a job that has failed, the same in all that a worker took and failed together."""
     key_holder: str | None = None
     """Where jobs with one key run one at a time, in any queue: the id of the one that runs, or is first in line."""
     schedule: str | None = None
     """Names the schedule that sent the job. Null for any other job."""
+    is_scheduled: str | None = None
+    """Whether a schedule sent the job, as far as can be told."""
 
     payload: str | None = None
     may_be_large: str | None = None
@@ -263,6 +273,8 @@ class System:
     old_jobs: OldJobs | None = None
     sweeps: str | None = None
     """A SELECT with a row for each of the library's chores, and a column for each field of `Sweep` that it knows."""
+    workers: str | None = None
+    """A SELECT with a row for each worker, and a column for each field of `Worker`, with times in seconds."""
     ticks: Callable[[str], str] | None = None
     """In place of `Columns.schedule`: from the SQL for an array of queues, a SELECT of the due and untried jobs that
     schedules sent there, with `queue`, `id`, `schedule`, `tick` and `sent_at`."""
@@ -282,6 +294,9 @@ class System:
     throughput_notes: Sequence[str] = (
         "Percentiles are of completed jobs' last attempts. Jobs that have been deleted are not counted.",
     )
+
+    levers: Mapping[Lever, str] = field(default_factory=dict)
+    """How to set its workers up differently, in its own terms. Each replaces a rule's general words."""
 
     counted_by: str = ""
     """More columns to group the job counts by, so that the system's own facts need no second pass over the jobs."""

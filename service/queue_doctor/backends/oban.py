@@ -30,6 +30,13 @@ _HEARTBEAT_SECONDS = 15
 """The library's default. It is set in the application's code, so the tables do not show it."""
 _NO_ERROR = "no error was recorded: its worker died, or it ran for so long that it was rescued"
 _NOW = "timezone('UTC', now())"
+_LEVERS = {
+    do.Lever.SLOTS: "Raise the "
+    "queue's limit with scale_queue, or run it on more nodes, if what its jobs call has room.",
+    do.Lever.POLLING: "Check that the nodes receive Oban's notifications, and that a leader stages jobs.",
+    do.Lever.TIME_LIMIT: "Give the handler's calls a timeout. In Elixir, define the worker's timeout/1.",
+    do.Lever.OWN_WORKERS: "Give the large worker a queue of its own, or insert its jobs with a higher priority number.",
+}
 
 
 def _utc(time: str) -> str:
@@ -61,7 +68,7 @@ class Oban(Backend):
         }
     )
     optional_columns = MappingProxyType(
-        {_PRODUCERS: "uuid queue meta updated_at", **dict.fromkeys(_LEADERS, "expires_at")}
+        {_PRODUCERS: "uuid node queue meta updated_at", **dict.fromkeys(_LEADERS, "expires_at")}
     )
     job_table = _JOBS
     payload_columns = ("args", "meta")
@@ -121,6 +128,11 @@ class Oban(Backend):
                       WHERE updated_at > {_NOW} - interval '2 min' AND NOT meta ? 'shutdown_started_at'
                 ) AS queue GROUP BY 1
             """
+        workers = f"""
+            SELECT concat(node, ' ', left(uuid::text, 8)) AS name, ARRAY[queue] AS queues, NULL AS started_at,
+                   {epoch(_utc("updated_at"))} AS last_seen_at, updated_at > {_NOW} - interval '2 min' AS is_alive
+            FROM {producers}
+        """
         return System(
             dialect=f"Oban for {'Elixir' if is_elixir else 'Python'}",
             source=f"{jobs} AS job",
@@ -131,6 +143,9 @@ class Oban(Backend):
                 task="job.worker",
                 state="job.state",
                 priority="job.priority",
+                is_low_priority="job.priority > 0",
+                serial="job.id",
+                is_scheduled="job.meta ? 'cron'",
                 payload="job.args",
                 options="json_build_object('meta', job.meta, 'tags', job.tags)",
                 attempts="job.attempt",
@@ -169,6 +184,8 @@ class Oban(Backend):
                 )
             ),
             sweeps=_leadership(layout, is_elixir),
+            workers=workers if has_producers else None,
+            levers=_LEVERS,
             endings={_NO_ERROR: Ending.RECLAIMED},
             has_hidden_heartbeats=not is_elixir and _PRODUCERS in layout.schema.tables and not has_producers,
             commands=partial(_commands, is_elixir),
@@ -213,7 +230,7 @@ def _commands(is_elixir: bool, installed: Installed, remedy: do.Remedy) -> Seque
                 f"  scheduled_at = {_NOW}, completed_at = NULL, cancelled_at = NULL, discarded_at = NULL{unique}\n"
             )
             return [Command(sql=f"{sql}WHERE {chosen_by(system, remedy)};")]
-        case do.ReleaseStuck():
+        case do.ReleaseStuck() | do.TakeBack():
             step = "Once it is gone, make its jobs available again. One that was on its last attempt gets one more."
             sql = f"{make_available}\nWHERE {chosen_by(system, remedy)};"
             return [Command(step=step, sql=sql, avoid=("Do not call retry_job for this: it skips executing jobs.",))]

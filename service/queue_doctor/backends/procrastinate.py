@@ -11,7 +11,7 @@ from queue_doctor.backends.reader import probes
 from queue_doctor.backends.reader.fact import Installed
 from queue_doctor.backends.reader.pasted import chosen_by
 from queue_doctor.db.catalog import Schema
-from queue_doctor.db.sql import identifier
+from queue_doctor.db.sql import epoch, identifier
 from queue_doctor.model import remedies as do
 from queue_doctor.model.failures import NO_ERROR_STORED, LongFailures, NearExpiries
 from queue_doctor.model.keys import Holder
@@ -29,6 +29,13 @@ _HEARTBEAT_SECONDS = 10
 _IS_DATED = "type <> 'scheduled'"
 _FAILURES = "'failed', 'deferred_for_retry'"
 _ENDINGS = "'succeeded', 'failed', 'cancelled', 'aborted'"
+_LEVERS = {
+    do.Lever.SLOTS: "Raise the workers' concurrency, or start more of them, if what the jobs call has room.",
+    do.Lever.POLLING: "Check that the workers run with listen_notify, and lower their fetch_job_polling_interval.",
+    do.Lever.TIME_LIMIT: "Give the task's calls a timeout, as with asyncio.timeout: Procrastinate has none for a job.",
+    do.Lever.OWN_WORKERS: "Give the large task a queue and a worker of its own, or defer it with a negative priority.",
+    do.Lever.KEYS: "Defer the jobs with a finer lock, or with none.",
+}
 
 
 class Procrastinate(Backend):
@@ -126,6 +133,8 @@ class Procrastinate(Backend):
                 task="job.task_name",
                 state="job.status",
                 priority="job.priority",
+                is_low_priority="job.priority < 0",
+                serial="job.id",
                 key="job.lock",
                 key_holder="head.id",
                 payload="job.args",
@@ -171,6 +180,14 @@ class Procrastinate(Backend):
             ),
             old_jobs=OldJobs(is_old),
             has_hidden_heartbeats=_WORKERS in layout.schema.tables and not has_workers,
+            workers=f"""
+                SELECT id::text AS name, '{{}}'::text[] AS queues, NULL AS started_at,
+                       {epoch("last_heartbeat")} AS last_seen_at, last_heartbeat > now() - interval '2 min' AS is_alive
+                FROM {workers}
+            """
+            if has_workers
+            else None,
+            levers=_LEVERS,
             dates_are_looked_up=True,
             commands=_commands,
         )
@@ -199,7 +216,7 @@ def _commands(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
             )
             step = "If they need not, give the lock's jobs that are not yet due a lower priority than those that are."
             return [Command(step=step, sql=pasted(sql), risk=Risk.REVERSIBLE)]
-        case do.ReleaseStuck() | do.FreeKey():
+        case do.ReleaseStuck() | do.TakeBack() | do.FreeKey():
             step = (
                 "Once it is gone, put its jobs back in the queue: Procrastinate does not do so by itself. They start "
                 "again from the top, and give up their queueing locks."

@@ -11,7 +11,7 @@ def call_for(remedy: do.Remedy) -> ToolCall | None:
             return ToolCall(name="pause_queue", arguments={"queue": queue})
         case do.ResumeQueue(queue):
             return ToolCall(name="resume_queue", arguments={"queue": queue})
-        case do.RetryFailed(error=error) if error.phrase or error.whole_class:
+        case do.RetryFailed(error=error, is_all_in_slice=True) if error.phrase or error.whole_class:
             return ToolCall(
                 name="retry_all_failed",
                 arguments={

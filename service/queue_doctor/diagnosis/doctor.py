@@ -18,6 +18,7 @@ from queue_doctor.diagnosis.causes import link_causes
 from queue_doctor.diagnosis.correlation import log_lookup_for
 from queue_doctor.diagnosis.cost import Cost, Costs
 from queue_doctor.diagnosis.databases import DEFAULT_DATABASE, Database, Endpoint, databases_for
+from queue_doctor.diagnosis.history.history import History
 from queue_doctor.diagnosis.judgement import RuleResults, judge
 from queue_doctor.diagnosis.last_examinations import LastExaminations
 from queue_doctor.diagnosis.memory import Memory
@@ -29,8 +30,10 @@ from queue_doctor.model.errors import DoctorError
 from queue_doctor.model.maintenance import LibraryWarnings
 from queue_doctor.model.patterns import QueuePatterns
 from queue_doctor.model.server import VITAL_SIGNS
-from queue_doctor.model.snapshot import Cause, Section, Snapshot, Unavailable
+from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Section, Snapshot, Unavailable
 from queue_doctor.model.thresholds import Tuning
+from queue_doctor.model.usual import FailedWork
+from queue_doctor.model.workers import Workers
 from queue_doctor.rules import RULES
 from queue_doctor.settings.config_file import Silence
 from queue_doctor.settings.variables import Settings
@@ -65,6 +68,7 @@ class Doctor:
         self.observe_read: Callable[[str, str, float], None] = lambda _database, _purpose, _seconds: None
         self.logs = log_lookup_for(settings)
         self._memory = Memory()
+        self.history = History(settings.history)
         self.costs = Costs()
         self.budgets: dict[str, Budget] = defaultdict(Budget)
         """By database."""
@@ -79,6 +83,7 @@ class Doctor:
     async def __aexit__(self, *_: object) -> None:
         await self.shared_work.cancel()
         await asyncio.gather(*(part.close() for part in self._open_parts()))
+        await asyncio.to_thread(self.history.store.close)
 
     def reconfigure(self, settings: Settings) -> None:
         before = self._open_parts()
@@ -140,6 +145,7 @@ class Doctor:
         window: timedelta,
         sections: Collection[type[Section]],
         slow_tier: timedelta = _CALLERS_SLOW_TIER,
+        open_storms: Sequence[FailedWork] = (),
     ) -> Snapshot:
         if source.removed_at:
             return Snapshot(source.catalog.now, window, source.server_sections)
@@ -159,6 +165,8 @@ class Doctor:
             broker_urls=self.settings.queen_metrics_urls,
             statement_seconds=source.reader.transport.statement_seconds,
             too_slow=self.costs.too_slow(source.name),
+            reads_payloads=self.settings.payloads != "hidden",
+            open_storms=open_storms,
         )
         gaps = {kind: Unavailable(Cause.UNSUPPORTED, reason) for kind, reason in source.backend.gaps.items()}
         earlier_reads = len(source.reader.spent)
@@ -218,7 +226,8 @@ class Doctor:
         # Causes are linked within a database, whose sources share one reader.
         by_database = groupby(judged, lambda each: id(each.source.reader))
         linked = [each for _, together in by_database for each in link_causes(list(together))]
-        return replace(examination, judgements=linked, silences=silences)
+        started = [self.history.follow(each, is_recorded=False) for each in linked]
+        return replace(examination, judgements=started, silences=silences)
 
     async def _examine(
         self, window: timedelta, source_name: str | None, in_background: bool, slow_tier: timedelta
@@ -226,7 +235,8 @@ class Doctor:
         began_at, silences = time.monotonic(), self.settings.config.silences
         disabled = self.settings.disabled_rules
         sections = {kind for rule in RULES if rule.name not in disabled for kind in (*rule.needs, *rule.uses)}
-        sections.add(LibraryWarnings)
+        sections |= {LibraryWarnings, Workers}
+        self.history.store.try_again()
         judgements: dict[str, RuleResults] = {}
         costs: dict[str, Cost] = {}
 
@@ -236,11 +246,15 @@ class Doctor:
             judged = []
             for source in found.sources:
                 if source_name in (None, source.name):
-                    snapshot = self._memory.with_earlier(
-                        source.name, await self.snapshot(source, window, sections, slow_tier)
-                    )
+                    storms = await asyncio.to_thread(self.history.open_storms, source.name)
+                    snapshot = await self.snapshot(source, window, sections, slow_tier, storms)
+                    snapshot = self._memory.with_earlier(source.name, snapshot)
+                    snapshot = await asyncio.to_thread(self.history.with_usuals, source.name, snapshot, storms)
                     judged.append(await asyncio.to_thread(judge, source, snapshot, self.tuning, self.settings))
-            judgements.update({each.source.name: each for each in link_causes(judged)})
+            for each in link_causes(judged):
+                # Another window has other findings, which would seem to come and go.
+                follow = partial(self.history.follow, each, is_recorded=window == DEFAULT_WINDOW)
+                judgements[each.source.name] = await asyncio.to_thread(follow)
             if judged:
                 costs[database.name] = Cost(judged[0].snapshot.now, list(judged[0].source.reader.spent))
             return found

@@ -3,20 +3,24 @@
 import hashlib
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cached_property
 
 from queue_doctor.diagnosis.sources import Source
 from queue_doctor.model.maintenance import LibraryWarnings
 from queue_doctor.model.snapshot import Cause, Snapshot, Unavailable
 from queue_doctor.model.thresholds import Tuning
-from queue_doctor.model.verdict import BlindSpot, Problem
+from queue_doctor.model.verdict import BlindSpot, Problem, Severity
 from queue_doctor.rules import RULES
 from queue_doctor.settings.config_file import Silence
 from queue_doctor.settings.variables import Settings
 
 logger = logging.getLogger(__name__)
+
+_SAME_EPISODE = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def judge(source: Source, snapshot: Snapshot, tuning: Tuning, settings: Settings
         silences = settings.config.silences
         covering = (each for each in silences if each.covers(rule, source.name, problem.queues, snapshot.now))
         silence = max(covering, key=lambda silence: silence.until, default=None)
-        return SourcedProblem(rule, source, _with_library_warnings(rule, problem, snapshot), silence)
+        return SourcedProblem(rule, source, _with_library_warnings(rule, _eased(problem), snapshot), silence)
 
     problems: list[SourcedProblem] = []
     not_run: dict[str, Unavailable] = {}
@@ -71,7 +75,37 @@ def judge(source: Source, snapshot: Snapshot, tuning: Tuning, settings: Settings
                 continue
             problems += [with_source(rule.name, result) for result in results if isinstance(result, Problem)]
             blind_spots += [(rule.name, result) for result in results if isinstance(result, BlindSpot)]
-    return RuleResults(source, snapshot, problems, not_run, blind_spots)
+    return RuleResults(source, snapshot, _without_repeats(problems), not_run, blind_spots)
+
+
+def _without_repeats(problems: Sequence[SourcedProblem]) -> list[SourcedProblem]:
+    """One fault is one finding, so a sign that is off is left out where a rule has said why."""
+    yields_to, warned = {rule.name: rule.yields_to for rule in RULES}, defaultdict(list)
+    for sourced in problems:
+        for queue in sourced.problem.queues if sourced.problem.severity is not Severity.INFO else ():
+            warned[sourced.rule, queue].append(sourced.problem)
+
+    def is_explained(sourced: SourcedProblem, queue: str) -> bool:
+        others = (other for rule in yields_to[sourced.rule] for other in warned[rule, queue])
+        return any(other.ongoing or _ends_with(other, sourced.problem) for other in others)
+
+    return [
+        each
+        for each in problems
+        if not (each.problem.queues and all(is_explained(each, queue) for queue in each.problem.queues))
+    ]
+
+
+def _ends_with(cause: Problem, sign: Problem) -> bool:
+    """Whether a sign has not outlasted a fault that has ended."""
+    return bool(cause.last_sign_at and sign.last_sign_at and sign.last_sign_at <= cause.last_sign_at + _SAME_EPISODE)
+
+
+def _eased(problem: Problem) -> Problem:
+    """A fault that has stopped happening wakes nobody. Where work is still being lost, a symptom says so."""
+    is_over = not problem.ongoing and problem.severity is Severity.CRITICAL
+    eased = replace(problem, parts=[*map(_eased, problem.parts)]) if problem.parts else problem
+    return replace(eased, severity=Severity.WARNING) if is_over else eased
 
 
 def _with_library_warnings(rule: str, problem: Problem, snapshot: Snapshot) -> Problem:

@@ -89,7 +89,9 @@ async def draft_report(doctor: Doctor, examination: Examination, view: View, *, 
     frame = Report(
         status=_status(problems, complete=not failures),
         complete=not failures,
-        summary=_summary(judgements, problems, view, failures, gaps, rule),
+        summary=" ".join(
+            filter(None, [_summary(judgements, problems, view, failures, gaps, rule), doctor.history.store.problem])
+        ),
         checked_at=examination.now,
         findings=[],
         omitted=len(problems),
@@ -152,7 +154,9 @@ def _summary(
         if (counts := snapshot.get(JobCounts)) and name in counts.by_queue
     )
     if failed and not rule and not silenced and _status(problems, complete=True) is Status.HEALTHY:
-        summary += f" {prose.plural(failed, 'job')} failed in the window, in no pattern that a rule knows."
+        summary += (
+            f" {prose.plural(failed, 'job')} failed in the window, which is no storm and not clearly more than usual."
+        )
     if _status(problems, complete=True) is Status.HEALTHY and (blind := sum(gap.applies for gap in gaps)):
         summary += f" {prose.plural(blind, 'check')} could not be made."
     return summary

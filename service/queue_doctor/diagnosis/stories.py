@@ -37,11 +37,11 @@ def _as_seen(sourced: SourcedProblem, scope: QueuePatterns) -> SourcedProblem | 
     if sourced.problem.queues and not any(map(scope.match, sourced.problem.queues)):
         return replace(sourced, problem=sourced.problem.for_outsiders) if sourced.problem.for_outsiders else None
     if sourced.problem.private_words and not scope.is_everything:
-        sourced = replace(sourced, problem=_without_private_words(sourced.problem))
+        sourced = replace(sourced, problem=without_private_words(sourced.problem))
     return _narrowed(sourced, View(scope))
 
 
-def _without_private_words(problem: Problem) -> Problem:
+def without_private_words(problem: Problem) -> Problem:
     def in_prose(text: str) -> str:
         for word in problem.private_words:
             text = text.replace(f'"{word}"', _WITHHELD)

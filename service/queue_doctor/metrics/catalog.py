@@ -50,6 +50,18 @@ QUEUE_OLDEST_WAIT = _metric(
 QUEUE_FINDINGS = _metric(
     "queue_findings", "source queue severity", f"Findings that are not silenced, in up to {MOST_QUEUES} series."
 )
+SIGNS = {
+    name: _metric(f"sign_{name}", "source queue reading", f"{meaning} The reading is `now` or `usual`.")
+    for name, meaning in {
+        "arrivals_per_minute": "Jobs that became due, over the last 20 minutes.",
+        "wait_seconds": "The age of the oldest due job. The usual is the highest that it reaches at this time.",
+        "run_seconds": "How long a typical job took, over the last 20 minutes.",
+        "failed_share": "The share of the jobs that failed for good, over the last 20 minutes.",
+        "starts_per_job": "How often a job was started before it completed, over the last 20 minutes.",
+    }.items()
+}
+"""By the field of `Signs` that each gives."""
+HISTORY_OK = _metric("history_ok", "", "0 while the history file cannot be used, and memory takes its place.")
 SERIES_OMITTED = _metric("series_omitted", "metric", "Series that were left out of a metric to keep it bounded.")
 LAST_REFRESH = _metric(
     "last_refresh_timestamp_seconds", "", "When a refresh last ended, well or not. 0 before the first."

@@ -17,9 +17,8 @@ from queue_doctor.diagnosis.doctor import Doctor, Examination
 from queue_doctor.metrics import catalog
 from queue_doctor.metrics.samples import Sample, is_whole, samples_of
 from queue_doctor.model.errors import DoctorError
-from queue_doctor.model.snapshot import Cause
+from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause
 from queue_doctor.rules import RULES
-from queue_doctor.tools.arguments import DEFAULT_WINDOW
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +118,7 @@ class Exporter(Collector):
         yield Sample(catalog.LAST_REFRESH, (), self._refreshed_at)
         yield Sample(catalog.REFRESH_INTERVAL, (), round(self._pause, 1))
         yield Sample(catalog.SETTINGS_OK, (), self.settings_ok)
+        yield Sample(catalog.HISTORY_OK, (), self._doctor.history.store.problem is None)
         yield Sample(catalog.BUILD_INFO, (__version__,), 1)
 
 

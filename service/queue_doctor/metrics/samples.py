@@ -16,6 +16,8 @@ from queue_doctor.model.server import VITAL_SIGNS
 from queue_doctor.model.snapshot import Cause, Unavailable
 from queue_doctor.model.verdict import Severity
 from queue_doctor.rules import RULES
+from queue_doctor.rules.shared.usual import usual_for
+from queue_doctor.signs.now import present_signs, usual_signs
 
 _STATES = ("waiting", "deferred", "blocked", "retrying", "active", "failed")
 _COMPARE_VITAL_SIGNS = {
@@ -128,20 +130,29 @@ def _finding_samples(problems: Sequence[SourcedProblem]) -> Iterator[Sample]:
 
 def _queue_samples(judgements: Sequence[RuleResults]) -> Iterator[Sample]:
     queues = [
-        (judgement.source.name, name, counts.by_queue.get(name, Counts()), judgement.snapshot.now, counts.unknown)
+        (judgement.source.name, name, counts.by_queue.get(name, Counts()), judgement.snapshot, counts.unknown)
         for judgement in judgements
         if (counts := judgement.snapshot.get(JobCounts)) and judgement.snapshot.is_current
         for name in View().queues_in(judgement.snapshot)
     ]
     queues.sort(key=lambda queue: -sum(getattr(queue[2], state) for state in _STATES))
     jobs, waits = [], []
-    for source, name, counted, now, unknown in queues:
+    for source, name, counted, snapshot, unknown in queues:
         known = (state for state in _STATES if state not in unknown)
         jobs += [Sample(catalog.QUEUE_JOBS, (source, name, state), getattr(counted, state)) for state in known]
-        wait = (now - (counted.oldest_due_at or now)).total_seconds()
+        wait = (snapshot.now - (counted.oldest_due_at or snapshot.now)).total_seconds()
         waits.append(Sample(catalog.QUEUE_OLDEST_WAIT, (source, name), max(0, round(wait))))
     yield from _bounded(catalog.QUEUE_JOBS, jobs, catalog.MOST_QUEUES * len(_STATES))
     yield from _bounded(catalog.QUEUE_OLDEST_WAIT, waits, catalog.MOST_QUEUES)
+    for source, name, _, snapshot, _ in queues[: catalog.MOST_QUEUES]:
+        usual = usual_for(snapshot, name)
+        for reading, signs in (
+            ("now", present_signs(snapshot, name)),
+            ("usual", usual_signs(usual) if usual else None),
+        ):
+            for sign, metric in catalog.SIGNS.items():
+                if (value := getattr(signs, sign, None)) is not None:
+                    yield Sample(metric, (source, name, reading), round(value, 4))
 
 
 def _bounded(metric: catalog.Metric, samples: Sequence[Sample], most: int) -> Iterator[Sample]:

@@ -34,8 +34,6 @@ class QueueBacklog:
     """When a worker last took or finished something here. None where there is no record."""
     taken_no_later_than: datetime | None = None
     """Set where `last_taken_at` comes from a sample, and the true time may be anywhere up to this."""
-    longest_past_wait_seconds: float | None = None
-    """Among finished jobs, if nearly all waited long. It tells a queue drained daily from one that has stopped."""
     has_consumer: bool | None = None
     is_passed_over: bool = False
     """Whether live workers are known to be serving others, while nothing here has ever been attempted."""

@@ -12,8 +12,10 @@ class Effect(Enum):
     """The jobs of dead workers are no longer taken back."""
     STOPS_CLEAN_UP = auto()
     REFUSES_WRITES = auto()
+    SLOWS_DATABASE = auto()
     SLOWS_JOBS = auto()
     TAKES_SLOTS = auto()
+    CROWDS_OUT = auto()
     WASTES_RUNS = auto()
     LEAVES_JOBS_UNTAKEN = auto()
     DELAYS_JOBS = auto()

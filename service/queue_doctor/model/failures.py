@@ -90,6 +90,13 @@ class Failures(Section):
 
 
 @dataclass(frozen=True)
+class OlderFailures(Section):
+    title = "the jobs that earlier storms left failed"
+    by_queue: Mapping[str, Sequence[ErrorGroup]]
+    """From before the window, and only for the storms that the service remembers."""
+
+
+@dataclass(frozen=True)
 class Completions(Section):
     title = "completed runs"
     per_minute: Mapping[str, Mapping[datetime, int]]

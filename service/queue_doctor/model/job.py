@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from queue_doctor.model.failures import RawError
+from queue_doctor.model.slices import Slice
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class JobFilter:
     offset: int
     with_headlines: bool = True
     """False where payloads are hidden."""
+    only: Slice | None = None
 
 
 @dataclass(frozen=True)

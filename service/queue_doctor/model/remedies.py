@@ -11,6 +11,7 @@ from queue_doctor.model.keys import HeldKey
 from queue_doctor.model.maintenance import Drift
 from queue_doctor.model.queues import StuckLimits
 from queue_doctor.model.server import Counter, Horizon, Index, Session
+from queue_doctor.model.slices import Slice
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,34 @@ class RetryFailed:
     batch: int
     policy: str | None
     """The queue's own, which may limit how many jobs can wait at once."""
+    only: Slice | None = None
+    is_all_in_slice: bool = True
+    """Whether the slice seems to leave out no job that has the error."""
+
+
+@dataclass(frozen=True)
+class TakeBack:
+    """Have the queue take back these jobs, if they are still on the run that had begun by `started_by`."""
+
+    queue: str
+    job_ids: Sequence[str]
+    started_by: datetime
+
+
+class Lever(StrEnum):
+    SLOTS = "slots"
+    POLLING = "polling"
+    TIME_LIMIT = "time limit"
+    OWN_WORKERS = "own workers"
+    KEYS = "keys"
+    BATCHES = "batches"
+
+
+@dataclass(frozen=True)
+class Tune:
+    """Change how the workers are set up. A system says how in words, since that is in the application's code."""
+
+    lever: Lever
 
 
 @dataclass(frozen=True)
@@ -347,6 +376,8 @@ Remedy = (
     | SetExpiry
     | RetryFailed
     | ReleaseStuck
+    | TakeBack
+    | Tune
     | Unschedule
     | DeleteFailed
     | DeleteQueue
@@ -392,6 +423,7 @@ class Topic(StrEnum):
     SIZES = "payload sizes"
     MIGRATIONS = "migrations"
     CLOSE_CALLS = "successful run times"
+    HOURS = "finished jobs by hour"
 
 
 class ServerTopic(StrEnum):
@@ -414,6 +446,7 @@ class Proof:
     since: datetime | None = None
     """For errors and run times, where to start. For states, the start of the window."""
     error: ShownError | None = None
+    task: str | None = None
     shown_ids: Sequence[str] = ()
     """The ids, keys and worker names in the finding's evidence. The query prints any other only as a digest."""
 

@@ -10,6 +10,7 @@ from typing import ClassVar, TypeVar
 from queue_doctor.model.errors import DeniedError, ReadError, UnsupportedError
 from queue_doctor.text import prose
 
+DEFAULT_WINDOW = timedelta(hours=24)
 HISTORY = timedelta(days=7)
 """How far back patterns are counted. A nightly job leaves one row a day, so a day's window is too short."""
 _TOLERATED_LAG_SECONDS = 30

@@ -15,6 +15,8 @@ class Thresholds(Input):
 
     model_config = ConfigDict(strict=True)
 
+    unusual_factor: float = Field(default=4, gt=1)
+    """How many times its usual a sign must be, or how many times less, to count as far from it."""
     storm_min_failures: int = Field(default=20, ge=1)
     """Failures needed for a storm."""
     storm_dominant_share: float = Field(default=0.5, gt=0, le=1)
@@ -69,6 +71,10 @@ class Thresholds(Input):
     """Share of a sequence's range that may be used up."""
     correlated_log_sample: int = Field(default=5, ge=0, le=50)
     """Log lines attached to a finding, where a log service is set up."""
+
+    def is_set(self, *names: str) -> bool:
+        """Whether a user has chosen any of these, which no usual may then overrule."""
+        return not self.model_fields_set.isdisjoint(names)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from datetime import datetime, timedelta
 from queue_doctor.model.snapshot import Section
 
 RECENT_PERIODS = 3
-EARLIER_DAY = timedelta(hours=12)
-"""A wait that ended longer ago than this belongs to another day's backlog, and shows what is usual."""
 _EDGES_IN_PERIODS = (0, 1, 2, 3, 6, 12, 24, 48)
 
 
@@ -37,7 +35,6 @@ class Period:
 class Pace:
     periods: Sequence[Period]
     """Oldest first. A period whose finished jobs may have been deleted is left out, with all before it."""
-    longest_wait_on_earlier_days: float | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from enum import StrEnum
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.remedies import Proof, Remedy, ServerProof
 from queue_doctor.model.snapshot import Cause
+from queue_doctor.model.usual import FailedWork
 
 
 class Severity(StrEnum):
@@ -80,6 +81,8 @@ class Problem:
     """The end of the time whose log lines would tell of it. By default, now."""
     jobs_affected: int = 0
     """Ranks faults of equal severity."""
+    failed_work: Sequence[FailedWork] = ()
+    """The failed jobs to keep an eye on, so that the finding stays until they have been dealt with."""
     hints: CauseHints = field(default_factory=CauseHints)
     parts: Sequence["Problem"] = ()
     """For one fault in several queues: how it looks in each, worst first. The advice is taken from these."""

@@ -1,15 +1,18 @@
 """One rule per file. A rule is a pure function of a snapshot, and its docstring is its reference page."""
 
 from queue_doctor.model.errors import BadArgumentError
+from queue_doctor.rules.arrivals_changed import arrivals_changed
 from queue_doctor.rules.backlog_growing import backlog_growing
 from queue_doctor.rules.blocked_flow import blocked_flow
 from queue_doctor.rules.blocked_key import blocked_key
 from queue_doctor.rules.connection_exhaustion import connection_exhaustion
 from queue_doctor.rules.cron_pileup import cron_pileup
+from queue_doctor.rules.crowded_out import crowded_out
 from queue_doctor.rules.dead_letter_unattended import dead_letter_unattended
 from queue_doctor.rules.dead_queue import dead_queue
 from queue_doctor.rules.duplicate_registration import duplicate_registration
 from queue_doctor.rules.expiry_overrun import expiry_overrun
+from queue_doctor.rules.failure_rate import failure_rate
 from queue_doctor.rules.index_unhealthy import index_unhealthy
 from queue_doctor.rules.lock_contention import lock_contention
 from queue_doctor.rules.maintenance_mode import maintenance_mode
@@ -18,11 +21,13 @@ from queue_doctor.rules.missed_schedule import missed_schedule
 from queue_doctor.rules.oversized_payload import oversized_payload
 from queue_doctor.rules.poison_job import poison_job
 from queue_doctor.rules.queue_not_draining import queue_not_draining
+from queue_doctor.rules.restarts_rising import restarts_rising
 from queue_doctor.rules.retention_loss import retention_loss
 from queue_doctor.rules.retention_off import retention_off
 from queue_doctor.rules.retention_pinned import retention_pinned
 from queue_doctor.rules.retention_window import retention_window
 from queue_doctor.rules.retry_storm import retry_storm
+from queue_doctor.rules.run_time_changed import run_time_changed
 from queue_doctor.rules.schema_drift import schema_drift
 from queue_doctor.rules.sequence_exhaustion import sequence_exhaustion
 from queue_doctor.rules.shared.rule import Rule
@@ -69,6 +74,11 @@ RULES: tuple[Rule, ...] = (
     index_unhealthy,
     sequence_exhaustion,
     source_removed,
+    arrivals_changed,
+    run_time_changed,
+    failure_rate,
+    restarts_rising,
+    crowded_out,
 )
 
 

@@ -8,7 +8,7 @@ from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.traffic import RECENT_PERIODS
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
-from queue_doctor.rules.shared.backlog import BEYOND_THE_USUAL, BacklogReader
+from queue_doctor.rules.shared.backlog import BacklogReader
 from queue_doctor.rules.shared.pace import was_just_resumed
 from queue_doctor.rules.shared.rule import rule
 from queue_doctor.text import prose
@@ -38,9 +38,8 @@ def cron_pileup(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
             continue
         waited = (snapshot.now - pile.oldest_at).total_seconds()
         is_moving = backlog is not None and reader.is_moving(backlog)
-        usual = 0 if is_moving or not backlog else BEYOND_THE_USUAL * (backlog.longest_past_wait_seconds or 0)
-        patience = max(thresholds.not_draining_after_seconds / RECENT_PERIODS, usual)
-        if pile.ticks < thresholds.cron_pileup_min or waited <= patience:
+        patience = thresholds.not_draining_after_seconds / RECENT_PERIODS
+        if pile.ticks < thresholds.cron_pileup_min or waited <= patience or (backlog and reader.is_usual(backlog)):
             continue
         is_excused = backlog is not None and was_just_resumed(backlog, snapshot)
         name = prose.name(pile.queue) + (f' (key "{prose.key(pile.key)}")' if pile.key else "")

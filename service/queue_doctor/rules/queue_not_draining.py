@@ -7,15 +7,21 @@ from queue_doctor.model.effects import Effect
 from queue_doctor.model.keys import HeldKeys
 from queue_doctor.model.maintenance import LogRetention
 from queue_doctor.model.queues import ActiveJobs
+from queue_doctor.model.runs import RunningTasks, Runs
+from queue_doctor.model.schedules import Pileups
+from queue_doctor.model.slices import DueTasks, Slices
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.storage import LapsingWork
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.traffic import Traffic
+from queue_doctor.model.usual import Usuals
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk
 from queue_doctor.rules.shared import shared_keys
-from queue_doctor.rules.shared.backlog import BacklogReader, BacklogState, Kind, label, stopped_at
+from queue_doctor.rules.shared.backlog import BacklogReader, BacklogState, Kind, label, stopped_at, waits_in_words
 from queue_doctor.rules.shared.merge_findings import combine
+from queue_doctor.rules.shared.outlook import Outlook
 from queue_doctor.rules.shared.rule import rule
+from queue_doctor.rules.shared.usual import slice_evidence, slice_sentence
 from queue_doctor.text import prose
 
 _ONE_SHUTDOWN = timedelta(minutes=5)
@@ -27,7 +33,7 @@ _EVER = datetime.min.replace(tzinfo=UTC)
 @rule(
     "queue-not-draining",
     needs=[Backlogs],
-    uses=[ActiveJobs, HeldKeys, Traffic, LapsingWork, LogRetention],
+    uses=[ActiveJobs, HeldKeys, Traffic, LapsingWork, LogRetention, Runs, Usuals, RunningTasks, DueTasks, Slices],
     causes=[Effect.LEAVES_JOBS_UNTAKEN, Effect.DELAYS_JOBS, Effect.LEAVES_MESSAGES_UNREAD],
     explained_by=[
         Effect.HOLDS_A_KEY,
@@ -38,6 +44,9 @@ _EVER = datetime.min.replace(tzinfo=UTC)
         Effect.LACKS_A_HANDLER,
         Effect.HOLDS_JOBS,
         Effect.STOPS_ONE_QUEUE,
+        Effect.CROWDS_OUT,
+        Effect.TAKES_SLOTS,
+        Effect.SLOWS_JOBS,
     ],
     tolerated_lag_seconds=60,
 )
@@ -60,15 +69,23 @@ def queue_not_draining(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
     | `no_consumer` | The system records its consumers, and this queue has none |
     | `stopped` | Nothing is taken. The consumer is missing or hung |
     | `blocked` | What is due waits behind a blocked key |
-    | `overloaded`, `behind` | It moves, but its oldest job has waited four times as long. A note, except in a log |
+    | `behind` | It moves, but its oldest job has waited for longer than is [usual](signs.md). See below |
+    | `overloaded` | The same, and it is growing. A note beside `backlog-growing`, except in a log |
+    | `recovering` | It is working off what gathered during a pause or a stop. A note |
+    | `usual` | It has waited four times as long, as it usually does. A note |
     | `paused` | A note, and a warning once it has held work for a day |
     | `rate_limited`, `at_concurrency` | A note |
 
+    A queue that is `behind` is a warning at once if its workers are at fault, and will not have caught up within twice
+    `notDrainingAfterSeconds`. After a burst, or for no known reason, it is a note at four times that. It is then a
+    warning if it will not clear in as long again; with no usual, only at eight times. Jobs with a low priority are a
+    note, as long as some of them are taken. The summary says [why it is behind](signs.md#why-a-queue-is-behind).
+
     ## When it stays quiet
-    Deferred jobs, retries in backoff, jobs that wait for other jobs, dead-letter queues, and a queue whose finished
-    jobs nearly all waited long, as those of one that is drained nightly do. Due work that has
+    Deferred jobs, retries in backoff, jobs that wait for other jobs, dead-letter queues, and a queue that usually
+    waits as long at this time, as one that is drained nightly does. Due work that has
     gone since the service's last reading counts as taken, unless retention could have deleted it. A queue
-    that was still paused at that reading has until the next one to start moving.
+    that was still paused at that reading, or is on record as resumed in the last two minutes, has time to start.
     """
     reader, backlogs = BacklogReader(snapshot, tuning), snapshot[Backlogs]
     readings = [(backlog, reading) for backlog in backlogs.entries if (reading := reader.read(backlog))]
@@ -76,7 +93,7 @@ def queue_not_draining(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
     together = set() if reader.anything_runs else _stopped_together(stopped, backlogs)
     parts = []
     for backlog, reading in readings:
-        problem = _fault(backlog, reading, reader, snapshot.now)
+        problem = _fault(backlog, reading, reader, snapshot)
         if backlog.queue in together and not backlog.group:
             parts.append(problem)
         else:
@@ -117,9 +134,21 @@ def _all_at_once(parts: Sequence[Problem], now: datetime) -> Problem:
     )
 
 
-def _fault(backlog: QueueBacklog, reading: BacklogState, reader: BacklogReader, now: datetime) -> Problem:
-    advice = [Advice(Risk.NONE, reading.first_step)]
+def _fault(backlog: QueueBacklog, reading: BacklogState, reader: BacklogReader, snapshot: Snapshot) -> Problem:
+    outlook, now, slices = reading.outlook or Outlook(), snapshot.now, snapshot.get(Slices)
+    is_behind = reading.outlook is not None and reading.kind is not Kind.RECOVERING
+    advice = outlook.advice if is_behind else [Advice(Risk.NONE, reading.first_step)]
+    found = slices.of_backlogs.get(backlog.queue) if slices and is_behind else None
+    usual = reader.usual_wait(backlog)
     if reading.kind is Kind.PAUSED:
+        pileups = snapshot.get(Pileups)
+        if ticks := sum(pile.ticks for pile in (pileups.groups if pileups else ()) if pile.queue == backlog.queue):
+            advice.append(
+                Advice(
+                    Risk.NONE,
+                    f"Decide whether the {prose.plural(ticks, 'tick')} that schedules have sent must all run.",
+                )
+            )
         advice.append(Advice(Risk.REVERSIBLE, "If not, resume it.", remedies.ResumeQueue(backlog.queue)))
     elif reading.is_stop or reading.may_be_stopped or backlog.is_ordered:
         restore = remedies.RestoreConsumer(backlog.queue, backlog.group)
@@ -136,7 +165,8 @@ def _fault(backlog: QueueBacklog, reading: BacklogState, reader: BacklogReader, 
         queues=[backlog.queue],
         since=backlog.oldest_due_at,
         ongoing=True,
-        summary=f"{clause}: {backlog.due:,} due, the oldest for {prose.duration(now - backlog.oldest_due_at)}.",
+        summary=f"{clause}: {waits_in_words(backlog, now, usual)}{outlook.reason}"
+        f"{slice_sentence(found, backlog.due, 'the jobs before them')}{outlook.clearing}",
         explanation=reading.explanation,
         evidence={
             "kind": reading.kind,
@@ -145,7 +175,9 @@ def _fault(backlog: QueueBacklog, reading: BacklogState, reader: BacklogReader, 
             "oldestWaitSeconds": round((now - backlog.oldest_due_at).total_seconds()),
             "running": reader.running(backlog),
             "lastTakenAt": None if backlog.taken_no_later_than else backlog.last_taken_at,
-            **({} if reading.seconds_to_drain is None else {"secondsToDrain": round(reading.seconds_to_drain)}),
+            "usualWaitSeconds": None if usual is None else round(usual),
+            **outlook.evidence,
+            **slice_evidence(found),
         },
         advice=advice,
         avoid=["Do not enqueue the work again: it is not lost, and would run twice."],
@@ -161,7 +193,8 @@ def _fault(backlog: QueueBacklog, reading: BacklogState, reader: BacklogReader, 
 
 
 def _ruled_out(reading: BacklogState) -> list[Effect]:
+    slowdowns = reading.outlook.rules_out if reading.outlook else [Effect.TAKES_SLOTS, Effect.SLOWS_JOBS]
     if reading.is_stop:
-        return []
-    stops = [Effect.STOPS_WORKERS, Effect.STOPS_NEW_JOBS, Effect.STOPS_ONE_QUEUE]
+        return [*slowdowns]
+    stops = [Effect.STOPS_WORKERS, Effect.STOPS_NEW_JOBS, Effect.STOPS_ONE_QUEUE, *slowdowns]
     return stops if reading.kind in (Kind.BLOCKED, Kind.PAUSED) else [*stops, Effect.LEAVES_JOBS_UNTAKEN]

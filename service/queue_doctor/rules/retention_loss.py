@@ -9,9 +9,10 @@ from queue_doctor.model.storage import ExpiringUnrun, LapsingWork
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.traffic import Traffic
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
-from queue_doctor.rules.shared.backlog import BEYOND_THE_USUAL, BacklogReader
+from queue_doctor.rules.shared.backlog import BacklogReader
 from queue_doctor.rules.shared.pace import keeps_pace, trend_of
 from queue_doctor.rules.shared.rule import rule
+from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL
 from queue_doctor.text import prose
 
 _MEANT_TO_LAPSE_SECONDS = 3600
@@ -60,7 +61,7 @@ def _will_be_reached(
     if seconds_left <= 0 or not backlogs:
         return False
     backlog = min(backlogs, key=lambda backlog: backlog.oldest_due_at)
-    usual = backlog.longest_past_wait_seconds or 0
+    usual = reader.usual_wait(backlog) or 0
     if (snapshot.now - backlog.oldest_due_at).total_seconds() <= usual < group.kept_seconds / BEYOND_THE_USUAL:
         return True
     if backlog.is_ordered and keeps_pace(backlog, snapshot):

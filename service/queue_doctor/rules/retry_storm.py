@@ -5,31 +5,44 @@ from itertools import takewhile
 
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
-from queue_doctor.model.failures import NO_ERROR_STORED, Completions, Ending, ErrorClass, Failures
-from queue_doctor.model.queues import Queue, Queues
+from queue_doctor.model.failures import NO_ERROR_STORED, Completions, Ending, ErrorClass, Failures, OlderFailures
+from queue_doctor.model.queues import Queues
+from queue_doctor.model.runs import Runs
+from queue_doctor.model.slices import Slices
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Thresholds, Tuning
+from queue_doctor.model.usual import FailedWork, OpenStorms, Usuals
 from queue_doctor.model.verdict import Advice, BlindSpot, CauseHints, Problem, Risk, Severity
 from queue_doctor.rules.shared import shared_keys
+from queue_doctor.rules.shared.failed_work import (
+    avoid_for,
+    batch_size,
+    digest_of_error,
+    first_steps,
+    retry_step,
+    settings_of,
+    slice_of,
+)
 from queue_doctor.rules.shared.merge_findings import combine
 from queue_doctor.rules.shared.outages import QueueStorm, find_outages
 from queue_doctor.rules.shared.playbooks import PLAYBOOKS
+from queue_doctor.rules.shared.remainders import find_remainders
+from queue_doctor.rules.shared.routine_failures import is_daily, is_routine
 from queue_doctor.rules.shared.rule import rule
 from queue_doctor.rules.shared.storms import MINUTE, Storm, StormFinder
+from queue_doctor.rules.shared.usual import slice_evidence, slice_sentence, usual_for
 from queue_doctor.text import prose
 from queue_doctor.triage.fingerprint import distinct_errors
 from queue_doctor.triage.selector import select_errors
 
 _OVER_AFTER = timedelta(minutes=10)
-_RETRY_BATCH = 50
 _LISTED = 3
-_COPIES = "Do not both retry these jobs and redrive their copies in the dead-letter queue: the work would run twice."
 
 
 @rule(
     "retry-storm",
     needs=[Failures],
-    uses=[Completions, Queues],
+    uses=[Completions, Queues, Runs, Usuals, Slices, OpenStorms, OlderFailures],
     causes=[Effect.FAILS_JOBS, Effect.WASTES_RUNS],
     explained_by=[Effect.REFUSES_CONNECTIONS, Effect.LACKS_A_HANDLER],
     tolerated_lag_seconds=300,
@@ -44,18 +57,23 @@ def retry_storm(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | BlindS
     ## When it fires
     One error reaches `stormPeakPerMinute` in a minute in which, with the two minutes either side, at least
     `stormMinFailureShare` of the runs failed. The burst spreads from there until the error pauses for 30 minutes or
-    drops to an everyday share. It must hold `stormMinFailures` jobs, `stormDominantShare` of them with that error.
-    Such bursts are added up, and are critical above `stormCriticalFailures`. Jobs that will be retried count, once
-    each. The storm has ended after 10 minutes without the error.
+    drops to an everyday share. It must hold `stormMinFailures` jobs, `stormDominantShare` of them with that error. Such
+    bursts are added up, and while they go on are critical above `stormCriticalFailures`. Jobs that will be retried
+    count, once each. The storm has ended after 10 minutes without the error.
 
     Errors are compared without their ids, times, counts and addresses, but with their status codes. Different rate
     limit errors, or different connection errors, also count together. The kind of error decides the advice; one that
     is not recognised is `unknown`, and is quoted. One error that strikes several queues at the same time is one
     finding, and counts even if it reaches these thresholds only over all of them together.
 
+    The summary names the [slice](signs.md#which-slice) that holds the failures, and says if whole batches fail
+    together. The finding stays until its jobs are retried or deleted, however few are left. Once they are older than
+    the window, it is a note.
+
     ## When it stays quiet
-    A trickle (even if every run fails), a mix of unrelated errors, a small share of a busy queue, and jobs that
-    were interrupted by a deploy. Jobs killed at their expiry belong to `expiry-overrun`, and those of a dead worker
+    A small share of a busy queue, jobs that were interrupted by a deploy, and jobs that always fail a few times
+    before they succeed. A burst that is no larger than on most days is a note. A trickle and a mix of unrelated errors
+    belong to `failure-rate`. Jobs killed at their expiry belong to `expiry-overrun`, and those of a dead worker
     to `stuck-jobs`.
     """
     completions, completions_gap = snapshot.get(Completions), snapshot.gap(Completions)
@@ -82,12 +100,17 @@ def retry_storm(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | BlindS
                 burst = f"{prose.plural(storm.failures, 'job')} failed in a burst, out of an unknown number."
                 why = "The jobs that completed then were deleted, so this may be an everyday share of a busy queue."
                 yield BlindSpot(queue, Cause.UNSUPPORTED, f"{burst} {why}")
-            else:
+            elif not is_routine(snapshot, queue, storm, thresholds):
                 storms.append((queue, storm))
     is_blind = completions_gap is not None and completions_gap.is_failure
+    reported = set()
     for outage in find_outages(storms, {} if is_blind else errors_by_queue, completions, tuning):
+        outage = [each for each in outage if not is_routine(snapshot, *each, tuning.for_queue(each[0]))]
         parts = [_fault(snapshot, queue, storm, tuning.for_queue(queue)) for queue, storm in outage]
-        yield parts[0] if len(parts) == 1 else _across_queues(parts, outage, tuning)
+        reported |= {(work.queue, work.error) for part in parts for work in part.failed_work}
+        if parts:
+            yield parts[0] if len(parts) == 1 else _across_queues(parts, outage, tuning)
+    yield from find_remainders(snapshot, tuning, reported)
 
 
 def _across_queues(parts: Sequence[Problem], outage: Sequence[QueueStorm], tuning: Tuning) -> Problem:
@@ -115,6 +138,7 @@ def _across_queues(parts: Sequence[Problem], outage: Sequence[QueueStorm], tunin
         figure="failures",
     )
     is_critical = all(failures > tuning.for_queue(queue).storm_critical_failures for queue, _ in outage)
+    is_critical &= any(part.severity is not Severity.INFO for part in parts)
     return replace(whole, severity=Severity.CRITICAL) if is_critical else whole
 
 
@@ -134,27 +158,38 @@ def _fault(snapshot: Snapshot, queue: str, storm: Storm, thresholds: Thresholds)
         if ongoing
         else f"It ended {prose.duration(quiet_for)} ago, which does not prove that the cause is gone."
     )
-    queues = snapshot.get(Queues)
-    settings = queues.by_name.get(queue) if queues else None
     selector = select_errors(storm.error.groups, snapshot[Failures].by_queue[queue])
-    has_copies = settings and settings.dead_letter and settings.copies_dead_letters
+    found, batch = slice_of(snapshot, queue, storm.error), batch_size(snapshot, queue, storm.error)
+    hint = (
+        ""
+        if storm.error.is_only_a_task and found and found.slice.by == "task"
+        else slice_sentence(found, storm.dominant_count)
+    )
+    hint += f" They fail in whole batches of up to {batch:,}, so one job in each may be the cause." if batch else ""
+    severity = Severity.CRITICAL if storm.failures > thresholds.storm_critical_failures else Severity.WARNING
+    if is_daily(snapshot, queue, storm, thresholds):
+        severity, hint = Severity.INFO, f"{hint} As many fail on most days."
+    exhausted, usual = storm.dominant_count - storm.retrying, usual_for(snapshot, queue)
     return Problem(
         subject=[queue, storm.error.fingerprint or ""],
-        severity=Severity.CRITICAL if storm.failures > thresholds.storm_critical_failures else Severity.WARNING,
+        severity=severity,
         queues=[queue],
         since=storm.started_at,
         ongoing=ongoing,
         summary=f"{prose.name(queue)} had {prose.plural(storm.failures, 'job')} fail in {span}, "
-        f"{prose.percent(share)} of them {_what_they_share(storm)}.",
+        f"{prose.percent(share)} of them {_what_they_share(storm)}.{hint}",
         explanation=f"{meaning} {storm.start_in_words} {state} {_fate(storm)}",
         evidence={
             "failures": storm.failures,
             "errorClass": storm.error.error_class,
             "dominantError": storm.error.message,
             "dominantShare": round(share, 3),
+            **slice_evidence(found),
+            **({"batchSize": batch} if batch else {}),
             **({"sharesAreEstimates": True} if storm.error.is_estimate else {}),
             "stillRetrying": storm.retrying,
             "failureShare": None if storm.failure_share is None else round(storm.failure_share, 3),
+            **({"usualFailedShare": round(usual.failed_share, 4)} if usual and usual.failed_share is not None else {}),
             "lastFailureAt": storm.last_failure_at,
             "peakPerMinute": max(storm.per_minute.values()),
             "busiestMinutes": [
@@ -163,13 +198,18 @@ def _fault(snapshot: Snapshot, queue: str, storm: Storm, thresholds: Thresholds)
             ],
             "otherErrors": [{"message": error.message, "count": count} for error, count in storm.others[:_LISTED]],
         },
-        advice=list(_advice(snapshot, queue, settings, storm, ongoing)),
-        avoid=[*playbook.avoid, *([_COPIES] if has_copies else [])],
+        advice=list(_advice(snapshot, queue, storm, ongoing)),
+        avoid=avoid_for(snapshot, queue, storm.error),
         proof=remedies.Proof(
             remedies.Topic.ERRORS, queue, storm.minutes[0], remedies.ShownError(selector, storm.error.message)
         ),
         last_sign_at=storm.last_failure_at,
         jobs_affected=storm.failures,
+        failed_work=[
+            FailedWork(queue, digest_of_error(group), storm.minutes[0], storm.minutes[-1] + MINUTE, exhausted)
+            for group in storm.error.groups
+            if severity is not Severity.INFO
+        ],
         hints=CauseHints(
             clause=f"{prose.name(queue)} ran into {playbook.cause}",
             shared_keys=shared_keys.errors(snapshot, queue, storm.error.groups),
@@ -204,11 +244,16 @@ def _fate(storm: Storm) -> str:
     return f"Of these jobs, {storm.retrying:,} still have an attempt to come and {exhausted:,} have none."
 
 
-def _advice(snapshot: Snapshot, queue: str, settings: Queue | None, storm: Storm, ongoing: bool) -> Iterator[Advice]:
-    playbook = PLAYBOOKS[storm.error.error_class]
-    lead = "" if ongoing else "Unless the cause is known to be gone: "
-    yield from (Advice(Risk.NONE, step) for step in (lead + playbook.first_steps[0], *playbook.first_steps[1:]))
-    if ongoing and playbook.pause and not (settings and settings.is_paused):
+def _advice(snapshot: Snapshot, queue: str, storm: Storm, ongoing: bool) -> Iterator[Advice]:
+    playbook, settings = PLAYBOOKS[storm.error.error_class], settings_of(snapshot, queue)
+    yield from first_steps(snapshot, queue, storm.error, ongoing=ongoing)
+    # A pause would also stop the jobs that succeed.
+    if (
+        ongoing
+        and playbook.pause
+        and not slice_of(snapshot, queue, storm.error)
+        and not (settings and settings.is_paused)
+    ):
         pause, resume = (
             "Pause the queue, so that waiting jobs keep their attempts.",
             f"{playbook.retry_when}, resume it.",
@@ -222,12 +267,5 @@ def _advice(snapshot: Snapshot, queue: str, settings: Queue | None, storm: Storm
             remedies.AddBackoff(queue, playbook.backoff_seconds),
         )
     if storm.retrying < storm.dominant_count:
-        error = select_errors(storm.error.groups, snapshot[Failures].by_queue[queue])
-        # Ending at the snapshot keeps a job that fails again out of the next batch.
-        end = min(storm.minutes[-1] + MINUTE, snapshot.now)
-        yield Advice(
-            Risk.RERUNS,
-            f"{playbook.retry_when}, retry one job as a trial. If it succeeds, raise the LIMIT to {_RETRY_BATCH} "
-            "and repeat until none is left.",
-            remedies.RetryFailed(queue, error, storm.minutes[0], end, 1, settings.policy if settings else None),
-        )
+        in_queue = snapshot[Failures].by_queue[queue]
+        yield retry_step(snapshot, queue, storm.error, in_queue, storm.minutes[0], storm.minutes[-1] + MINUTE)

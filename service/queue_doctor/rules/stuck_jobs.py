@@ -52,7 +52,8 @@ def stuck_jobs(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | BlindSp
 
     ## When it stays quiet
     A job with a fresh heartbeat, however old. A long job within its own expiry, unless its process is dead. A job
-    that has only just expired, which the next supervisor pass will take back.
+    that has only just expired, which the next supervisor pass will take back. A job that is judged by its age alone,
+    in a queue where such runs are [usual](signs.md).
     """
     stuck = find_stuck(snapshot, tuning)
     for queue, cohorts in stuck.items():

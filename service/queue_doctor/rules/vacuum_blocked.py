@@ -21,7 +21,7 @@ _LONG_HOLD = timedelta(hours=1)
 _SLOWS = "Every fetch has to step over them, so the queue slows down, and more workers make it worse."
 
 
-@rule("vacuum-blocked", needs=[Tables], causes=[Effect.SLOWS_JOBS], tolerated_lag_seconds=0)
+@rule("vacuum-blocked", needs=[Tables], causes=[Effect.SLOWS_JOBS, Effect.SLOWS_DATABASE], tolerated_lag_seconds=0)
 def vacuum_blocked(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | BlindSpot]:
     """Dead rows are piling up in the queue's tables, because vacuum may not remove them.
 

@@ -130,3 +130,5 @@ StreamSelector = Annotated[str, AfterValidator(_stream_selector)]
 ListenAddress = Annotated[Listen, PlainValidator(parse_listen)]
 ThresholdsJson = Annotated[Thresholds, PlainValidator(_thresholds)]
 ExistingFile = Annotated[Path, AfterValidator(_existing_file)]
+# Path.expanduser raises for a user that does not exist.
+FileToKeep = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]  # noqa: PTH111

@@ -66,3 +66,20 @@ def size(size_bytes: float) -> str:
 
 def sentence(clause: str) -> str:
     return clause[:1].upper() + clause[1:]
+
+
+def run_time(seconds: float) -> str:
+    """As `duration`, but exact enough for a job that takes a moment: `30 ms`, `2.5s`."""
+    if seconds >= 10:
+        return duration(seconds)
+    return f"{seconds:.2g}s" if seconds >= 1 else f"{max(1, round(seconds * 1000))} ms"
+
+
+def figure(number: float) -> str:
+    """Whole if it is large, and otherwise with two significant digits."""
+    return f"{number:,.0f}" if number >= 10 else f"{round(number, 4):.2g}"
+
+
+def fine_percent(share: float) -> str:
+    """As `percent`, but a small share is not rounded to nothing."""
+    return f"{figure(100 * share)}%" if 0 < share < 0.01 else percent(share)

@@ -19,6 +19,7 @@ from queue_doctor.tools.recording import record_failure
 from queue_doctor.tools.schedules import missed_schedules, schedule_status
 from queue_doctor.tools.server_info import server_info
 from queue_doctor.tools.stuck_jobs import stuck_jobs
+from queue_doctor.tools.timeline import timeline
 from queue_doctor.tools.tool import AnyTool, Context
 
 TOOLS: tuple[AnyTool, ...] = (
@@ -35,6 +36,7 @@ TOOLS: tuple[AnyTool, ...] = (
     get_job_logs,
     get_flow,
     get_permissions,
+    timeline,
 )
 """The tools that only read."""
 

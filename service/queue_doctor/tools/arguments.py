@@ -5,14 +5,20 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from queue_doctor.model.errors import BadArgumentError
+from queue_doctor.model.slices import PAYLOAD, TRAITS, Slice
 from queue_doctor.model.wire import Input
-
-DEFAULT_WINDOW = timedelta(hours=24)
 
 
 def storable(text: str) -> str:
     if "\0" in text:
         raise ValueError("it cannot contain a NUL character")
+    return text
+
+
+def _slice_by(text: str) -> str:
+    if text not in TRAITS and not (text.startswith(PAYLOAD) and text != PAYLOAD):
+        raise ValueError(f"it must be {', '.join(TRAITS)}, or {PAYLOAD} and the name of a field")
     return text
 
 
@@ -48,3 +54,17 @@ class WindowArguments(QueueArguments):
     @property
     def window(self) -> timedelta:
         return timedelta(hours=self.window_hours)
+
+
+class SliceArguments(Input):
+    slice_by: Annotated[Name, AfterValidator(_slice_by)] | None = None
+    """With sliceValue, only the jobs of one slice, as a finding's evidence names it: task, worker, key, group, or
+    payload.FIELD for a top-level field."""
+    slice_value: Name | None = None
+
+    def wanted_slice(self, *, hides_payloads: bool) -> Slice | None:
+        if (self.slice_by is None) != (self.slice_value is None):
+            raise BadArgumentError("Give both sliceBy and sliceValue, or neither.")
+        if hides_payloads and (self.slice_by or "").startswith(PAYLOAD):
+            raise BadArgumentError("Jobs cannot be chosen by their payloads, since QUEUE_DOCTOR_PAYLOADS is hidden.")
+        return Slice(self.slice_by, self.slice_value) if self.slice_by and self.slice_value else None

@@ -3,7 +3,7 @@ from pydantic import Field
 from queue_doctor.backends.backend import Records
 from queue_doctor.model.failures import ErrorClass, Failures, RawError
 from queue_doctor.model.wire import Output, ShownId, Time
-from queue_doctor.tools.arguments import WindowArguments
+from queue_doctor.tools.arguments import SliceArguments, WindowArguments
 from queue_doctor.tools.fitting import largest_that_fits, left_out
 from queue_doctor.tools.listing import Listing, gather
 from queue_doctor.tools.tool import Context, tool
@@ -13,9 +13,9 @@ from queue_doctor.triage.fingerprint import display, distinct_errors
 _MOST_ERRORS = 100
 
 
-class FailedJobsArguments(WindowArguments):
+class FailedJobsArguments(SliceArguments, WindowArguments):
     limit: int = Field(default=10, ge=1, le=50)
-    """The most jobs to list. Errors are counted over the whole window regardless."""
+    """The most jobs to list. Errors are counted over the whole window, and beyond any slice, regardless."""
 
 
 class FailedJob(Output):
@@ -55,6 +55,7 @@ class FailedJobs(Listing):
 async def failed_jobs(context: Context, arguments: FailedJobsArguments) -> FailedJobs:
     """The latest failed jobs with their messages, and how often each error occurred in each queue over the
     whole window. Jobs that failed and will be retried are included."""
+    only = arguments.wanted_slice(hides_payloads=context.doctor.settings.payloads == "hidden")
     gathering = await gather(context, arguments, (Failures,), arguments.window)
     limit = context.cap(arguments.limit)
     jobs: list[FailedJob] = []
@@ -64,7 +65,7 @@ async def failed_jobs(context: Context, arguments: FailedJobsArguments) -> Faile
         with gathering.reading(source):
             by_queue = snapshot[Failures].by_queue
             queues = gathering.queue_filter(snapshot)
-            page = await source.installation.read_failed_jobs(source.reader, queues, snapshot.window_start, limit)
+            page = await source.installation.read_failed_jobs(source.reader, queues, snapshot.window_start, limit, only)
             total += page.total
             jobs += [
                 FailedJob(

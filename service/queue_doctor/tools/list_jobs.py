@@ -6,7 +6,7 @@ from queue_doctor.model.failures import ErrorClass
 from queue_doctor.model.job import Job, JobFilter
 from queue_doctor.model.wire import Output, ShownId, Time
 from queue_doctor.text import prose
-from queue_doctor.tools.arguments import Name, QueueArguments
+from queue_doctor.tools.arguments import Name, QueueArguments, SliceArguments
 from queue_doctor.tools.fitting import LeftOut, largest_that_fits
 from queue_doctor.tools.listing import Unread, gather, headline
 from queue_doctor.tools.tool import Context, tool
@@ -17,7 +17,7 @@ _DEEPEST_OFFSET = 100_000
 _DEEPEST_OFFSET_ACROSS_SOURCES = 1000
 
 
-class ListJobsArguments(QueueArguments):
+class ListJobsArguments(SliceArguments, QueueArguments):
     state: Name | None = None
     """waiting, prioritized, delayed, active, completed, failed, or the queue system's own word. By default, any."""
     name_filter: Name | None = None
@@ -58,7 +58,8 @@ class JobList(Output):
 
 @tool("List jobs", route="jobs", needs_records=Records.JOBS)
 async def list_jobs(context: Context, arguments: ListJobsArguments) -> JobList:
-    """A page of jobs, filtered in the database by state, name and error. Use job_detail for a job's payload."""
+    """A page of jobs, filtered in the database by state, name, error and slice. Use job_detail for a job's payload."""
+    only = arguments.wanted_slice(hides_payloads=context.doctor.settings.payloads == "hidden")
     gathering = await gather(context, arguments)
     limit, to_skip = context.cap(arguments.limit), arguments.offset
     # A page runs on from one source into the next, so each must show how much of the offset it uses up.
@@ -79,6 +80,7 @@ async def list_jobs(context: Context, arguments: ListJobsArguments) -> JobList:
                     limit=to_skip - skipped_there + max(1, limit + 1 - len(jobs)),
                     offset=skipped_there,
                     with_headlines=context.doctor.settings.payloads != "hidden",
+                    only=only,
                 )
                 found = await source.installation.list_jobs(source.reader, wanted)
                 jobs += [_listed(context, source.name, job) for job in found[to_skip - skipped_there :]]

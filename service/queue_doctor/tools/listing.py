@@ -11,11 +11,11 @@ from queue_doctor.diagnosis.view import View
 from queue_doctor.model.errors import ReadError, UnsupportedError
 from queue_doctor.model.job import Job
 from queue_doctor.model.queues import JobCounts, Queues
-from queue_doctor.model.snapshot import Cause, Section, Snapshot, Unavailable
+from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Section, Snapshot, Unavailable
 from queue_doctor.model.wire import Output, Time
 from queue_doctor.text import prose
 from queue_doctor.text.untrusted import excerpt_json, shorten
-from queue_doctor.tools.arguments import DEFAULT_WINDOW, QueueArguments
+from queue_doctor.tools.arguments import QueueArguments
 from queue_doctor.tools.fitting import LeftOut
 from queue_doctor.tools.tool import Context
 
@@ -90,12 +90,12 @@ class SourceReads:
             total=total,
             truncated=listed_up_to < total or note is not None,
             complete=not self.obstacles,
-            unchecked=_bounded(unread),
+            unchecked=bounded(unread),
             left_out=note,
         )
 
 
-def _bounded(unread: list[Unread]) -> list[Unread]:
+def bounded(unread: list[Unread]) -> list[Unread]:
     """Many unreadable sources must leave room for what the others hold, and still be counted."""
     if len(unread) <= _MOST_UNREAD:
         return unread

@@ -1,5 +1,6 @@
 """What a tool is. Its function's name, docstring and annotations are its public description."""
 
+import asyncio
 import inspect
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from queue_doctor.actions.result import ActionResult
 from queue_doctor.backends.backend import Backend, Records
 from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.logs.audit import CallRecord
@@ -24,6 +26,7 @@ from queue_doctor.model.errors import (
 from queue_doctor.model.patterns import QueuePatterns
 from queue_doctor.model.snapshot import Section
 from queue_doctor.model.wire import Input, Output
+from queue_doctor.text import prose
 from queue_doctor.tools.arguments import SourceArguments
 from queue_doctor.tools.fitting import ANSWER_BYTES
 from queue_doctor.tools.recording import open_record, record_answer, record_failure
@@ -143,6 +146,9 @@ class Tool(Generic[ArgumentsT, ResultT]):
         if self.action:
             result = await self.handler(context, checked)
             polling.note_change(context.caller.name)
+            if isinstance(result, ActionResult) and not result.dry_run:
+                summary = f'{self.name} by "{prose.name(context.caller.name)}": {result.summary}'
+                await asyncio.to_thread(context.doctor.history.note_action, result.source, result.queue, summary)
             return result
         context = replace(context, is_polling=polling.note_call(context.caller.name, self.name, self.usual_calls))
         question = (self.name, context.caller, context.budget, checked.model_dump_json(exclude_unset=True))

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.bullmq import backlog, finished, remedies
 from queue_doctor.backends.bullmq import expressions as job
+from queue_doctor.backends.bullmq.deleted_runs import DELETED_RUNS
 from queue_doctor.backends.bullmq.drifts import DRIFTS, VERIFIED_VERSIONS
 from queue_doctor.backends.bullmq.dropped import DROPPED
 from queue_doctor.backends.bullmq.held_keys import DEDUP_COLUMNS, HELD_KEYS
@@ -169,8 +170,9 @@ class BullMq(Backend):
             logs=f"SELECT queue, job_id AS id, job_log.row AS line, idx AS number FROM {table('job_log')}",
             endings={job.STALLED_OUT.strip("'"): Ending.WORKER_SILENT},
             throughput_notes=(),
+            levers=remedies.LEVERS,
             counted_by="is_tick",
-            extras=(SCHEDULES, HELD_KEYS, DROPPED, DRIFTS, *backlog.FACTS, *finished.FACTS),
+            extras=(SCHEDULES, HELD_KEYS, DROPPED, DRIFTS, *backlog.FACTS, *finished.FACTS, DELETED_RUNS),
             commands=remedies.commands_for,
             proofs=remedies.query_for,
         )

@@ -193,6 +193,10 @@ def columns(layout: SchemaLayout) -> Columns:
         # Each new start overwrites processed_at_ms.
         restarting_since=time(f"least(processed_at_ms, {arrived}, {_LAST_MS})"),
         key="dedup_id",
+        is_low_priority="priority > 0",
+        # Unless the application chooses the ids, each queue counts its own.
+        serial="CASE WHEN job.id ~ '^[0-9]{1,15}$' THEN job.id::int8 END",
+        is_scheduled="scheduler_id IS NOT NULL",
         payload="data",
         output="return_value",
         # A child's options name its parent's queue, which a caller may not be allowed to see.

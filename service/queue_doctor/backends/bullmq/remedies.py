@@ -12,6 +12,7 @@ from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader.error_groups import has_error
 from queue_doctor.backends.reader.fact import Installed
 from queue_doctor.backends.reader.inventory import inventory
+from queue_doctor.backends.reader.pasted import of_slice
 from queue_doctor.db.sql import as_shown, is_one_of, literal
 from queue_doctor.model import remedies as do
 from queue_doctor.model.dropped import HolderState
@@ -25,6 +26,15 @@ from queue_doctor.model.verdict import Risk
 _DELETE_BATCH = 5000
 _ID = as_shown("id", ())
 _ERASES_THE_ERROR = "Do not retry a job whose error you still need: a retry erases its reason and stack trace."
+LEVERS = {
+    do.Lever.SLOTS: "Raise the Worker's concurrency, or start more of them, if what the jobs call has room.",
+    do.Lever.POLLING: "A Worker takes its next job at once, so look for a limiter in its options, "
+    "or for code that pauses it.",
+    do.Lever.TIME_LIMIT: "Give the "
+    "processor's calls a timeout, as with AbortSignal.timeout: BullMQ has none for a job.",
+    do.Lever.OWN_WORKERS: "Add the large "
+    "task's jobs to a queue of their own, or with a priority: jobs that have none go first.",
+}
 
 
 def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
@@ -34,7 +44,7 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
             pause = statements.set_paused(layout, literal(queue), paused=isinstance(remedy, do.PauseQueue))
             return [Command(sql=f"{pause};")]
         case do.RetryFailed():
-            return [_retry_failed(layout, remedy)]
+            return [_retry_failed(installed, remedy)]
         case do.ReleaseStuck():
             return _release_stuck(layout, remedy)
         case do.RestoreConsumer():
@@ -81,14 +91,14 @@ def _retry(layout: SchemaLayout, conditions: Sequence[str], limit: str = "ALL") 
     return f"{statements.retry(layout, chosen, _ID)};"
 
 
-def _retry_failed(layout: SchemaLayout, retry: do.RetryFailed) -> Command:
-    queue = literal(retry.queue)
+def _retry_failed(installed: Installed, retry: do.RetryFailed) -> Command:
+    layout, queue = installed.layout, literal(retry.queue)
     conditions = (
         f"queue = {queue}",
         has_error(retry.error, job.message(), searched=job.discreet()),
         f"finished_at_ms >= {job.pasted_time(retry.start)}",
         f"finished_at_ms < {job.pasted_time(retry.end)}",
-        f"NOT {statements.was_added_again(layout, queue)}",
+        f"NOT {statements.was_added_again(layout, queue)}{of_slice(installed.system, retry)}",
     )
     avoid = (
         _ERASES_THE_ERROR,

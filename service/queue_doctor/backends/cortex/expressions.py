@@ -83,6 +83,7 @@ def columns(layout: SchemaLayout, sees_bodies: bool) -> tuple[Columns, Columns]:
         id="msg_id",
         queue="queue_name",
         priority="priority",
+        is_low_priority="priority < 0",
         attempts="coalesce(retry_count, 0) + (state = 'processing')::int",
         max_attempts="max_retries + 1::int8",
         created_at="enqueued_at",

@@ -13,6 +13,7 @@ from queue_doctor.backends.cortex.revision import Revision
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader.error_groups import has_error
 from queue_doctor.backends.reader.fact import Installed
+from queue_doctor.backends.reader.pasted import of_slice
 from queue_doctor.db.sql import literal
 from queue_doctor.model import remedies as do
 from queue_doctor.model.remedies import Proof, Topic
@@ -56,7 +57,7 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
             step = f"Take a backup. Then create {drift.subject} again, from the queue.sql of the Cortex that you run."
             return [_reprieve(layout), Command(step=step, avoid=(_RECOVERY_DESTROYS,))]
         case do.RetryFailed():
-            return [_retry_failed(layout, remedy)]
+            return [_retry_failed(installed, remedy)]
         case do.AddBackoff(_, seconds):
             step = f"The bus has no backoff. Have the consumer wait, say {seconds}s, before it reads after a failure."
             return [Command(step=step)]
@@ -233,8 +234,9 @@ def _free_stranded(layout: SchemaLayout, stranded: StrandedMessages) -> Sequence
     ]
 
 
-def _retry_failed(layout: SchemaLayout, retry: do.RetryFailed) -> Command:
-    matches = has_error(retry.error, message.MESSAGE, searched="error")
+def _retry_failed(installed: Installed, retry: do.RetryFailed) -> Command:
+    layout = installed.layout
+    matches = has_error(retry.error, message.MESSAGE, searched="error") + of_slice(installed.system, retry, "msg_id")
     where = f"\n    AND visible_after >= {literal(retry.start)} AND visible_after < {literal(retry.end)} AND {matches}"
     return Command(
         sql=statements.retry_oldest(layout, retry.queue + DLQ_SUFFIX, where, retry.batch),

@@ -18,6 +18,7 @@ from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.db.catalog import Schema
 from queue_doctor.model.failures import LongFailures, NearExpiries
 from queue_doctor.model.queues import EmptyQueues, Retention
+from queue_doctor.model.runs import Runs
 from queue_doctor.model.schedules import Duplicates, Pileups, Schedules
 from queue_doctor.model.snapshot import Cause, Unavailable
 from queue_doctor.model.storage import BulkyJobs
@@ -46,8 +47,10 @@ class Graphile(Backend):
             "migrations": "id",
         }
     )
-    optional_columns = MappingProxyType({TASKS: "identifier", NAMED_QUEUES: "queue_name locked_at"})
-    ungranted_columns = MappingProxyType({PAYLOADS: "id payload", CRONTABS: "", _OLD_CRONTABS: ""})
+    optional_columns = MappingProxyType(
+        {TASKS: "identifier", NAMED_QUEUES: "queue_name locked_at", CRONTABS: "identifier last_execution"}
+    )
+    ungranted_columns = MappingProxyType({PAYLOADS: "id payload", _OLD_CRONTABS: ""})
     views = ("jobs",)
     job_table = PAYLOADS
     operator = GraphileOperator
@@ -60,6 +63,7 @@ class Graphile(Backend):
             Retention: "graphile-worker has no retention: it deletes a job that succeeds, and never one that failed.",
             EmptyQueues: "graphile-worker deletes jobs that succeed, so an unused task looks like one that keeps up.",
             NearExpiries: "graphile-worker gives jobs no expiry, and deletes those that succeed.",
+            Runs: "graphile-worker deletes a job that succeeds, so arrivals and starts per job are unknown.",
             Traffic: "graphile-worker deletes a job that succeeds, so a backlog's growth takes two readings.",
         }
     )
@@ -125,6 +129,13 @@ class Graphile(Backend):
                     "Jobs count as blocked only behind a running job, not behind a lock that was left over.",
                 ),
                 by_grant(
+                    "crontab",
+                    CRONTABS,
+                    columns.is_scheduled,
+                    "A scheduled run that has failed for good is reported.",
+                    "A scheduled run that has failed for good looks like any one failed job.",
+                ),
+                by_grant(
                     "payloads",
                     PAYLOADS,
                     columns.payload,
@@ -162,6 +173,7 @@ class Graphile(Backend):
                 "graphile-worker deletes a job that succeeds, so completions, waits and run times are unknown.",
                 "Failed jobs are those with no attempts left. Their times are worked out from the backoff.",
             ),
+            levers=remedies.LEVERS,
             counted_by="priority held_queue is_plain is_named",
             extras=(*([] if sees_tasks else [tasks.NAMES]), *tasks.FACTS, BACKLOG, REPLACED, DRIFTS),
             commands=remedies.commands_for,
@@ -180,7 +192,8 @@ class Graphile(Backend):
                 unless("undefined_table", f"GRANT SELECT ON SEQUENCE {schema}.{sequence} TO {role}")
                 for sequence in _NARROW_SEQUENCES
             ),
-            "-- Optional: these show idle tasks and the locks of named queues. Each locks its table briefly.",
+            "-- Optional: these show idle tasks, "
+            "the locks of named queues and cron ticks. Each locks its table briefly.",
             *map(policy, self.optional_tables),
             "-- The jobs view has no payloads. To show them, and check their sizes and cron ticks, also run these:",
             f"-- GRANT SELECT ON {schema}.{PAYLOADS} TO {role};",

@@ -129,11 +129,16 @@ def columns(layout: SchemaLayout) -> Columns:
     if not layout.refused("pg_relation_size"):
         is_large += f""" AND (SELECT pg_relation_size(reltoastrelid) FROM pg_catalog.pg_class
                              WHERE relname = '{PAYLOADS}' AND relnamespace = {layout.oid}) > 0"""
+    # A crontab item is named after its task unless it is given a name, and then only the time tells its job.
+    is_last_tick = f"""EXISTS (SELECT FROM {layout.name_of(CRONTABS)} WHERE job.created_at >= last_execution
+        AND (identifier = job.task_identifier OR job.created_at < last_execution + interval '2s'))"""
     return Columns(
         id="id",
         queue="task_identifier",
         state=state("held.name IS NOT NULL"),
         priority="priority",
+        is_low_priority="priority > 0",
+        serial="id",
         attempts="attempts",
         max_attempts="max_attempts",
         created_at="created_at",
@@ -158,6 +163,8 @@ def columns(layout: SchemaLayout) -> Columns:
         is_past_limit=f"attempts >= max_attempts AND {SILENT_STARTS} >= {_FEWEST_PAST_LIMIT}",
         will_run_again="attempts < max_attempts",
         key="key",
+        job_group="queue_name",
+        is_scheduled=is_last_tick if layout.can_read(CRONTABS, "identifier last_execution") else None,
         payload=f"(SELECT payload FROM {payloads} WHERE id = job.id)" if sees_payloads else None,
         may_be_large=f"id IN (SELECT id FROM {payloads} WHERE {is_large})",
         # As addJob() names them.

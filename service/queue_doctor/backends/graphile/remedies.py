@@ -10,6 +10,7 @@ from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader.error_groups import has_error
 from queue_doctor.backends.reader.fact import Installed
 from queue_doctor.backends.reader.inventory import inventory
+from queue_doctor.backends.reader.pasted import of_slice
 from queue_doctor.db.sql import as_shown, is_one_of, literal
 from queue_doctor.model import remedies as do
 from queue_doctor.model.changes import Action
@@ -35,15 +36,32 @@ _AVOID_DEDUPE = "Add these jobs without jobKeyMode 'unsafe_dedupe'. The other mo
 _AS_OWNER = (
     "Do not run the changes as any role but the schema's owner: row-level security lets them succeed and touch nothing."
 )
+LEVERS = {
+    do.Lever.SLOTS: "Raise the "
+    "workers' concurrency and maxPoolSize, or start more of them, if what the jobs call has room.",
+    do.Lever.TIME_LIMIT: "Give the "
+    "task's calls a timeout, as with AbortSignal.timeout: graphile-worker has none for a job.",
+    do.Lever.OWN_WORKERS: "Run the large task in a worker whose task list has it alone, "
+    "and take it off the others' lists. "
+    "Or add its jobs with a higher priority number, which reschedule_jobs can also give to those that wait.",
+    do.Lever.KEYS: "Add the jobs with a finer queueName, or with none: a named queue runs one job at a time.",
+}
 
 
 def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
     layout = installed.layout
     match remedy:
         case do.RetryFailed():
-            return [_retry_batch(layout, remedy)]
+            return [_retry_batch(installed, remedy)]
         case do.ReleaseStuck():
             return _release(layout, remedy)
+        case do.TakeBack(task, ids, started_by):
+            chosen = (
+                f"{statements.of_task(layout.name_of, literal(task))} "
+                f"AND id IN ({', '.join(str(int(each)) for each in ids)})"
+            )
+            step = f"Once the worker is gone, unlock the job, which starts again from the top. {_SPARES_THE_LIVING}"
+            return [Command(step=step, sql=_unlock(layout, chosen, started_by, _UNLOCK), avoid=(_AS_OWNER,))]
         case do.RestoreConsumer(task):
             return _restore_worker(layout, task)
         case do.FreeKey(held) if held.holder is Holder.RUNNING:
@@ -90,12 +108,13 @@ def _change(layout: SchemaLayout, action: Action, task: str, conditions: Sequenc
     return f"{statements.change(layout, action, ids)};"
 
 
-def _retry_batch(layout: SchemaLayout, retry: do.RetryFailed) -> Command:
+def _retry_batch(installed: Installed, retry: do.RetryFailed) -> Command:
+    layout = installed.layout
     conditions = (
         has_error(retry.error, job.MESSAGE, searched=statements.WHOLE_ERROR),
         statements.died_before(literal(retry.end)),
         statements.died_from(literal(retry.start)),
-        f"NOT {statements.was_replaced(layout)}",
+        f"NOT {statements.was_replaced(layout)}{of_slice(installed.system, retry)}",
     )
     return Command(
         sql=_change(layout, Action.RETRY, retry.queue, conditions, str(retry.batch)),

@@ -15,6 +15,7 @@ from queue_doctor.model.failures import Failures
 from queue_doctor.model.keys import HeldKey, HeldKeys, Holder
 from queue_doctor.model.maintenance import Maintenance, Sweep
 from queue_doctor.model.queues import ActiveCohort, ActiveJobs, JobCounts, Queue, Queues
+from queue_doctor.model.slices import DueTask, DueTasks
 from queue_doctor.model.snapshot import Section, Sections
 
 _KEYS_PER_TASK = 100
@@ -150,6 +151,12 @@ def _parse_line(question: Question, answers: Answers) -> Sections:
     return {
         Line: Line(work, Signs(taken, failed, max(taken_at.values(), default=None))),
         HeldKeys: HeldKeys(keys),
+        DueTasks: DueTasks(
+            {
+                each.task: [DueTask("", each.due, each.oldest_due_at, bool(each.place and each.place[0] > 0))]
+                for each in work
+            }
+        ),
         JobCounts: replace(found[JobCounts], by_queue=counts),
     }
 
@@ -185,7 +192,7 @@ FACTS = (
     Fact("the named queues", [_Locks, Maintenance], _ask_locks, _parse_locks, uses=[ActiveJobs]),
     Fact(
         "the jobs that were just taken",
-        [Line, HeldKeys],
+        [Line, HeldKeys, DueTasks],
         _ask_line,
         _parse_line,
         uses=[JobCounts, ActiveJobs, Failures, _Locks],

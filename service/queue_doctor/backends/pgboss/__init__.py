@@ -138,6 +138,8 @@ class PgBoss(Backend):
             ticks=partial(schedules.waiting_ticks, layout),
             flows=job.flows(layout) if layout.has_flows else None,
             endings=job.VERDICTS,
+            workers=workers.listed(layout),
+            levers=remedies.LEVERS,
             counted_by="table_id is_lapsing",
             extras=(
                 *schedules.FACTS,

@@ -123,6 +123,11 @@ def columns(layout: Layout) -> Columns:
         "  AND output#>>'{value,message}' IN ('job timed out', 'job heartbeat timeout')\n"
         "  THEN retry_count + (state <> 'active')::int END",
         key="singleton_key",
+        job_group="group_id" if layout.schema.has("job", "group_id") else None,
+        batch="concat(started_on, coalesce(completed_on, start_after))",
+        is_low_priority="priority < 0",
+        # A job does not say who sent it.
+        is_scheduled=f"name IN (SELECT name FROM {layout.name_of('schedule')})",
         payload="data",
         output="output",
         dead_letter="dead_letter",

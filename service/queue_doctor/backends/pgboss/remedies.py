@@ -10,6 +10,7 @@ from queue_doctor.backends.pgboss.expected_schema import repairs
 from queue_doctor.backends.pgboss.layout import FIRINGS_QUEUE, Layout
 from queue_doctor.backends.reader.error_groups import has_error
 from queue_doctor.backends.reader.fact import Installed, seconds_between
+from queue_doctor.backends.reader.pasted import of_slice
 from queue_doctor.db.sql import as_shown, is_one_of, literal
 from queue_doctor.model import remedies as do
 from queue_doctor.model.changes import Action
@@ -18,23 +19,35 @@ from queue_doctor.model.maintenance import Maintenance
 from queue_doctor.model.queues import ActiveJobs
 from queue_doctor.model.remedies import Proof, Topic
 from queue_doctor.model.report import Code, Command
-from queue_doctor.model.snapshot import Snapshot
 
 _NOT_BY_HAND = "Do not set a stuck job's state by hand: that skips retries and the dead-letter queue."
 _HOLDER_STATES = {Holder.RUNNING: "active", Holder.FAILED: "failed", Holder.PARKED: "retry"}
 _DELETE_BATCH = 10_000
 _KEEP_LONGER = "keep_until = greatest(keep_until, greatest(start_after, now()) + interval '14 days')"
+LEVERS = {
+    do.Lever.SLOTS: "Call work() in more processes, or from version 12 raise its localConcurrency, "
+    "if what the jobs call has room.",
+    do.Lever.POLLING: "A worker fetches one batch in each pollingIntervalSeconds, 2 by default. In work(), "
+    "raise batchSize, or lower the interval to as little as 0.5.",
+    do.Lever.TIME_LIMIT: "Lower the queue's expireInSeconds with updateQueue(), and pass the job's signal to the "
+    "calls that it makes.",
+    do.Lever.OWN_WORKERS: "Send the large load to a queue of its own, or with a negative priority.",
+    do.Lever.KEYS: "Send the jobs with a finer singletonKey: the queue's policy runs one job for each key.",
+    do.Lever.BATCHES: "Find the job at fault: give work() batchSize: 1 for now, "
+    "and it will fail alone. A handler that throws fails its whole batch, "
+    "so catch each job's error and fail() that one.",
+}
 
 
 def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
     layout = Layout(installed.schema)
     if isinstance(remedy, do.RepairSchema):
         return repairs(layout, remedy.drift)
-    return list(filter(None, [_command_for(layout, remedy, installed.found)]))
+    return list(filter(None, [_command_for(layout, remedy, installed)]))
 
 
-def _command_for(layout: Layout, remedy: do.Remedy, found: Snapshot) -> Command | None:
-    jobs = layout.name_of("job")
+def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Command | None:
+    jobs, found = layout.name_of("job"), installed.found
     match remedy:
         case do.PauseQueue(queue) if layout.can_pause:
             return _sql(statements.set_paused(layout, literal(queue), paused=True))
@@ -50,7 +63,7 @@ def _command_for(layout: Layout, remedy: do.Remedy, found: Snapshot) -> Command 
         case do.RetryFailed(queue, error, start, end, batch, policy):
             which = (
                 f"name = {literal(queue)} AND completed_on >= {literal(start)} AND completed_on < {literal(end)}\n"
-                f"AND {has_error(error, job.MESSAGE, job.LABELS)}"
+                f"AND {has_error(error, job.MESSAGE, job.LABELS)}{of_slice(installed.system, remedy)}"
             )
             may_share_keys = policy is None or policy in statements.ONE_PER_KEY
             return _sql(statements.retry_some(layout, which, batch, may_share_keys=may_share_keys))
@@ -64,6 +77,10 @@ def _command_for(layout: Layout, remedy: do.Remedy, found: Snapshot) -> Command 
             if active and any(cohort.worker_died_at for cohort in active.cohorts if cohort.queue == queue):
                 is_stuck = f"({is_stuck} OR started_on <= {literal(as_of)} AND {_is_orphan(layout)})"
             return _take_back(layout, queue, is_stuck, step)
+        case do.TakeBack(queue, ids, started_by):
+            step = "Once the worker is gone, fail the job as a supervisor would. With a retry left, it runs again."
+            is_same_run = f"id IN ({', '.join(map(literal, ids))}) AND started_on <= {literal(started_by)}"
+            return _take_back(layout, queue, is_same_run, step)
         case do.FreeKey(held) if held.holder not in _HOLDER_STATES:
             return unwedge.command_for(layout, held)
         case do.FreeKey(held, as_of):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from queue_doctor.backends.pgboss.layout import INTERNAL_PREFIX
+from queue_doctor.backends.pgboss.layout import INTERNAL_PREFIX, Layout
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question, no_read
 from queue_doctor.db.sql import epoch, optional_time
 from queue_doctor.model.backlog import Backlogs, QueueBacklog
@@ -52,6 +52,20 @@ class Processes(Section):
 
     def passes_over(self, queue: str, *, is_untouched: bool) -> bool:
         return is_untouched and bool(self.served) and not self.has_newcomer and queue not in self.once_served
+
+
+def listed(layout: Layout) -> str | None:
+    """The declaration's SELECT of the workers."""
+    if not layout.can_read("instance", "workers"):
+        return None
+    return f"""
+        SELECT concat(host, ':', pid, ' ', left(id::text, 4)) AS name, {epoch("started_on")} AS started_at,
+               ARRAY(SELECT DISTINCT queue#>>'{{}}' FROM jsonb_path_query(workers, '$[*].queue') AS queue
+                     WHERE NOT starts_with(queue#>>'{{}}', '{INTERNAL_PREFIX}')) AS queues,
+               {epoch("coalesce(stopped_on, heartbeat_on)")} AS last_seen_at,
+               stopped_on IS NULL AND {IS_BEATING} AS is_alive, stopped_on IS NOT NULL AS stopped_cleanly
+        FROM {layout.name_of("instance")}
+    """
 
 
 def _ask(question: Question) -> Ask | None:

@@ -8,10 +8,10 @@ from queue_doctor.backends.declaration import Phase
 from queue_doctor.backends.reader import error_groups
 from queue_doctor.backends.reader.error_groups import minute_of
 from queue_doctor.backends.reader.fact import UNSORTABLE, Answers, Ask, Fact, Pool, Question, Size
-from queue_doctor.backends.reader.jobs import TRIED
+from queue_doctor.backends.reader.jobs import TRIED, jobs_in
 from queue_doctor.backends.reader.running import declared
 from queue_doctor.db.sql import Row, bound, rows_as_json
-from queue_doctor.model.failures import Ending, ErrorGroup, Failures
+from queue_doctor.model.failures import Ending, ErrorGroup, Failures, OlderFailures
 from queue_doctor.model.snapshot import Sections
 from queue_doctor.triage.fingerprint import READ_CHARACTERS
 
@@ -108,3 +108,26 @@ def _parse(question: Question, answers: Answers) -> Sections:
 
 
 ERRORS = Fact("the failed jobs", [Failures], _ask, _parse, is_urgent=True)
+
+
+def _ask_older(question: Question) -> Ask | None:
+    system, start = question.system, question.plan.window_start
+    if not (storms := [storm for storm in question.plan.open_storms if storm.since < start]):
+        return None
+    queues, since = {storm.queue for storm in storms}, min(storm.since for storm in storms)
+    columns = " ".join(["home finished_at", *declared(system, "error error_label")])
+    jobs = jobs_in(system, Phase.FAILED, columns, queues=queues, since=bound(since))
+    read = f"""
+        SELECT home AS name, left(error, {READ_CHARACTERS}) AS message, finished_at AS failed_at, true AS is_final,
+               {"error_label" if system.columns.error_label else "''"} AS labels, false AS is_running
+        FROM {jobs} AS job WHERE finished_at < {bound(start)} LIMIT {_SAMPLE_ABOVE}
+    """
+    return Ask({"errors": error_groups.groups(read, 0)}, subjects=queues)
+
+
+def _parse_older(_question: Question, answers: Answers) -> Sections:
+    errors = [row | {"ending": Ending.ERROR} for row in answers["errors"]]
+    return {OlderFailures: OlderFailures(error_groups.parse({"errors": errors, "sampled": []}).by_queue)}
+
+
+OLDER_ERRORS = Fact("the jobs of earlier storms", [OlderFailures], _ask_older, _parse_older, is_slow_moving=True)

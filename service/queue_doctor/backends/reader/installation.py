@@ -10,19 +10,22 @@ from queue_doctor.backends.contract import ReadPlan
 from queue_doctor.backends.declaration import Phase, System
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader import finished, flows, pages, pasted
-from queue_doctor.backends.reader.backlog import BACKLOG, PAST_JOBS
+from queue_doctor.backends.reader.backlog import BACKLOG
 from queue_doctor.backends.reader.completions import COMPLETIONS
 from queue_doctor.backends.reader.counts import COUNTS, OLD_FAILURES
-from queue_doctor.backends.reader.errors import ERRORS
+from queue_doctor.backends.reader.errors import ERRORS, OLDER_ERRORS
 from queue_doctor.backends.reader.expiry import LONG_FAILURES, NEAR_EXPIRY, OLDER_LONG_FAILURES
 from queue_doctor.backends.reader.fact import Fact, Installed, ReadRows
 from queue_doctor.backends.reader.flows import FLOWS
 from queue_doctor.backends.reader.keys import KEYS
 from queue_doctor.backends.reader.pileups import PILEUPS
-from queue_doctor.backends.reader.queues import QUEUES, SWEEPS
+from queue_doctor.backends.reader.queues import QUEUES, SWEEPS, WORKERS
 from queue_doctor.backends.reader.read_budget import read_facts
 from queue_doctor.backends.reader.running import REDELIVERIES, RUNNING
+from queue_doctor.backends.reader.runs import PAST_RUNS, RUNS
+from queue_doctor.backends.reader.slices import FAILING_SLICES, WAITING_SLICES
 from queue_doctor.backends.reader.storage import LEFTOVERS, SIZES
+from queue_doctor.backends.reader.tasks import DUE_TASKS, FAILING_TASKS, RUNNING_TASKS
 from queue_doctor.backends.reader.traffic import TRAFFIC
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.reader import Reader
@@ -31,14 +34,16 @@ from queue_doctor.model.backlog import BlockedFlows
 from queue_doctor.model.errors import ReadError
 from queue_doctor.model.job import Flow, Job, JobFilter, JobPage, JobRecord, Throughput
 from queue_doctor.model.queues import Finished, StuckLimits
-from queue_doctor.model.remedies import Proof, Remedy
+from queue_doctor.model.remedies import Proof, Remedy, Tune
 from queue_doctor.model.report import Command
+from queue_doctor.model.slices import Slice
 from queue_doctor.model.snapshot import Cause, Section, Sections, Snapshot, Unavailable
 
 _FACTS = (
     *(RUNNING, QUEUES, ERRORS, REDELIVERIES, LONG_FAILURES, COUNTS, SWEEPS),
-    *(OLDER_LONG_FAILURES, OLD_FAILURES, NEAR_EXPIRY, SIZES, LEFTOVERS),
-    *(COMPLETIONS, PAST_JOBS, BACKLOG, TRAFFIC, KEYS, FLOWS, PILEUPS),
+    *(RUNNING_TASKS, FAILING_TASKS, PAST_RUNS, RUNS, WORKERS),
+    *(OLDER_LONG_FAILURES, OLD_FAILURES, OLDER_ERRORS, NEAR_EXPIRY, SIZES, LEFTOVERS),
+    *(COMPLETIONS, BACKLOG, TRAFFIC, KEYS, FLOWS, PILEUPS, DUE_TASKS, FAILING_SLICES, WAITING_SLICES),
 )
 """The most urgent first, since the last are the ones that a deadline cuts off."""
 _NOT_RECORDED = Unavailable(Cause.UNSUPPORTED, "This installation does not record it, or the role cannot read it.")
@@ -73,6 +78,8 @@ class Installation:
 
     def commands_for(self, remedy: Remedy) -> Sequence[Command]:
         """Safest first. Empty where this system has no way to do it."""
+        if isinstance(remedy, Tune):
+            return [Command(step=step)] if (step := self.system.levers.get(remedy.lever)) else []
         return self.system.commands(Installed(self.schema, self.system, self._found), remedy)
 
     def query_for(self, proof: Proof) -> str:
@@ -97,11 +104,11 @@ class Installation:
         return await finished.read_throughput(read, self.system, queue, since, bucket_seconds)
 
     async def read_failed_jobs(
-        self, reader: Reader, queues: Sequence[str] | None, since: datetime, limit: int
+        self, reader: Reader, queues: Sequence[str] | None, since: datetime, limit: int, only: Slice | None = None
     ) -> JobPage:
         """Latest first, counting those that will be retried."""
         return await pages.read_failed_jobs(
-            self._for_jobs(reader, "list failed jobs"), self.system, queues, since, limit
+            self._for_jobs(reader, "list failed jobs"), self.system, queues, since, limit, only
         )
 
     async def read_stuck_jobs(

@@ -11,6 +11,8 @@ from queue_doctor.db.sql import bound, epoch
 UNFINISHED = (Phase.WAITING, Phase.RETRYING, Phase.RUNNING)
 TRIED = (Phase.RETRYING, Phase.RUNNING, Phase.FAILED)
 """The phases in which a job can have a failure behind it."""
+IS_DUE = "coalesce(due_at <= now(), true) AND is_blocked IS NOT TRUE"
+"""A condition on a waiting job."""
 LARGE_BYTES = 4000
 """Compression seldom does better than a hundred to one, so a value stored in less is not large."""
 
@@ -31,11 +33,12 @@ _DEFAULTS = {
     "has_error": "({is_failed} OR ({is_waiting} OR {is_running}) AND {has_failed})",
     "will_run_again": "NOT {is_failed}",
     "restarting_since": "{created_at}",
+    "is_scheduled": "{schedule} IS NOT NULL",
     "payload_bytes": "pg_column_size({payload})",
     "may_be_large": f"greatest({{payload_bytes}}, {{error_bytes}}) >= {LARGE_BYTES}",
 }
 _NAMES = {*(each.name for each in fields(Columns)), *_DEFAULTS, *FLAGS, "home"} - {"more"}
-_NUMBER = re.compile(r"priority|.*(attempts|starts|seconds|bytes)")
+_NUMBER = re.compile(r"priority|serial|.*(attempts|starts|seconds|bytes)")
 
 
 def jobs_in(
@@ -53,8 +56,8 @@ def jobs_in(
     """A SELECT, in brackets, of the jobs in some phases, or with None of every row in the system's own source.
 
     `columns` has names of `Columns` and `FLAGS`, with spaces between. `home` is the queue in which a job counts.
-    `since` is the SQL for a time, and keeps to the finished jobs from then on; `latest` keeps to that many of them,
-    and counts from the earliest if it is negative.
+    `queues` has their names, or is the SQL for one name.
+    `since` is the SQL for a time, and keeps to the finished jobs from then on; `latest` keeps to that many of them.
     `where` is a condition on those names, and `native` one on the system's own. `sample` is a share of the pages.
     """
     shown = dict.fromkeys(columns.split())
@@ -74,6 +77,17 @@ def of_job(system: System, columns: str, job_id: str, queue: str | None = None) 
     return jobs_in(system, None, columns, native=f"{system.columns.id} = {job_id}{in_queue}")
 
 
+def without_shortcuts(system: System) -> System:
+    """The system with its phases read in one plain pass, and not through the indexes that lead to recent jobs."""
+    rows = {
+        phase: rows
+        if phase is Phase.DELETED
+        else Rows(rows.where, source=rows.source, columns=rows.columns if rows.source else None)
+        for phase, rows in system.rows.items()
+    }
+    return replace(system, rows=rows, is_indexed=False)
+
+
 def names_in(system: System, sql: str) -> list[str]:
     """The columns that a condition refers to."""
     words = re.findall(r"'[^']*'|\w+", sql)
@@ -81,6 +95,8 @@ def names_in(system: System, sql: str) -> list[str]:
 
 
 def is_in(column: str, queues: Collection[str]) -> str:
+    if isinstance(queues, str):
+        return f"{column} = {queues}"
     names = sorted(queues)
     return f"{column} = {bound(names[0])}" if len(names) == 1 else f"{column} = ANY ({bound(names)})"
 
@@ -130,7 +146,7 @@ class _Branch:
         mentions = listed + condition
         joins = "".join(f"\n{join}" for alias, join in self._system.joins.items() if f"{alias}." in _aliases(mentions))
         sample = f" TABLESAMPLE SYSTEM ({100 * share!r}) REPEATABLE (0)" if share < 1 else ""
-        limit = f" ORDER BY {self._order}{' DESC' * (latest > 0)} LIMIT {abs(latest)}" if latest and self._order else ""
+        limit = f" ORDER BY {self._order} DESC LIMIT {latest}" if latest and self._order else ""
         return f"(SELECT {listed}\nFROM {self._source}{sample}{joins}\nWHERE {condition}{limit})"
 
     def _test(self, phase: Phase) -> str:

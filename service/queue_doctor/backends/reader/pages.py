@@ -7,12 +7,14 @@ from datetime import datetime
 from queue_doctor.backends.declaration import IdType, Listing, Phase, System
 from queue_doctor.backends.reader.errors import FAILURE_PHASES, failed_since
 from queue_doctor.backends.reader.fact import ReadRows, error_of, seconds_between
-from queue_doctor.backends.reader.jobs import jobs_in, names_in, rows_of
+from queue_doctor.backends.reader.jobs import TRIED, jobs_in, names_in, rows_of
 from queue_doctor.backends.reader.running import declared, is_stuck
+from queue_doctor.backends.reader.slices import in_slice
 from queue_doctor.db.sql import Row, bound, digest_of, epoch, optional_time, rows_as_json
 from queue_doctor.model.errors import BadArgumentError, UnsupportedError
 from queue_doctor.model.job import Document, Job, JobFilter, JobPage, JobRecord
 from queue_doctor.model.queues import StuckLimits
+from queue_doctor.model.slices import Slice
 from queue_doctor.text import prose
 from queue_doctor.text.identifiers import digest_in
 from queue_doctor.triage.fingerprint import READ_CHARACTERS
@@ -142,9 +144,11 @@ class _Page:
 
 
 async def read_failed_jobs(
-    read: ReadRows, system: System, queues: Sequence[str] | None, since: datetime, limit: int
+    read: ReadRows, system: System, queues: Sequence[str] | None, since: datetime, limit: int, only: Slice | None
 ) -> JobPage:
-    page = _Page(system, FAILURE_PHASES, "failed_at DESC", queues, bound(since), failed_since(bound(since)))
+    # A job that has been deleted has left nothing to tell its slice by.
+    phases, where = (TRIED, f" AND {in_slice(system, only)}") if only else (FAILURE_PHASES, "")
+    page = _Page(system, phases, "failed_at DESC", queues, bound(since), failed_since(bound(since)) + where)
     return await page.first(read, "the failed jobs", limit)
 
 
@@ -175,6 +179,8 @@ async def list_jobs(read: ReadRows, system: System, wanted: JobFilter) -> Sequen
         tests.append(
             f"CASE WHEN has_error THEN strpos(lower(whole_error), lower({bound(wanted.reason_contains)})) > 0 END"
         )
+    if wanted.only:
+        tests.append(in_slice(system, wanted.only))
     if wanted.queues is None and system.internal_prefix:
         tests.append(f"NOT starts_with(queue, {bound(system.internal_prefix)})")
     newest = "id DESC" if system.id_type is IdType.INTEGER else "created_at DESC"

@@ -4,14 +4,15 @@ It is built from the expressions that the reads use, so a proof cannot disagree 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from queue_doctor.backends.declaration import IdType, Phase, System
 from queue_doctor.backends.reader.error_groups import has_error, labelled_error
 from queue_doctor.backends.reader.errors import FAILURE_PHASES, failed_since
-from queue_doctor.backends.reader.jobs import TRIED, is_in, jobs_in, names_in
+from queue_doctor.backends.reader.jobs import TRIED, is_in, jobs_in, names_in, without_shortcuts
 from queue_doctor.backends.reader.pileups import waiting_ticks
 from queue_doctor.backends.reader.running import declared, is_stuck
+from queue_doctor.backends.reader.runs import FINISHED
+from queue_doctor.backends.reader.slices import in_slice
 from queue_doctor.backends.reader.storage import STORED_PHASES, old_jobs
 from queue_doctor.db.sql import as_shown, bound, is_one_of, with_literals
 from queue_doctor.model import remedies as do
@@ -20,17 +21,6 @@ from queue_doctor.model.storage import LONG_KEPT
 from queue_doctor.triage.fingerprint import READ_CHARACTERS
 
 _MESSAGE = f"left(error, {READ_CHARACTERS})"
-
-
-def _plain(system: System) -> System:
-    """Without the shortcuts to recent jobs, which make a statement about one queue long and save it little."""
-    rows = {
-        phase: rows
-        if phase is Phase.DELETED
-        else replace(rows, recent=None, columns=rows.columns if rows.source else None)
-        for phase, rows in system.rows.items()
-    }
-    return replace(system, rows=rows, is_indexed=False)
 
 
 def _error_columns(system: System) -> tuple[str, str]:
@@ -43,7 +33,7 @@ def _set_in(subquery: str) -> str:
 
 
 def query_for(declared_system: System, proof: Proof) -> str:
-    system, queues = _plain(declared_system), [proof.queue or ""]
+    system, queues = without_shortcuts(declared_system), [proof.queue or ""]
     since = bound(proof.since) if proof.since else "now()"
     errors, label = _error_columns(system)
 
@@ -71,6 +61,15 @@ def query_for(declared_system: System, proof: Proof) -> str:
             select = (
                 "SELECT id, finished_at - started_at AS ran, expiry_seconds\n"
                 f"{jobs(Phase.COMPLETED, 'id started_at finished_at expiry_seconds', since)} ORDER BY ran DESC LIMIT 20"
+            )
+        case Topic.HOURS:
+            of_task = f" AND {is_one_of('task', [proof.task])}" if proof.task else ""
+            figures = "is_failed attempts started_at finished_at" + " task" * bool(of_task)
+            select = (
+                "SELECT date_trunc('hour', finished_at) AS hour, count(*) AS finished,\n"
+                "  count(*) FILTER (WHERE is_failed) AS failed, round(avg(attempts), 1) AS starts_per_job,\n"
+                "  percentile_disc(0.5) WITHIN GROUP (ORDER BY finished_at - started_at) AS run_time\n"
+                f"{jobs(FINISHED, figures)}\nWHERE finished_at >= {since}{of_task} GROUP BY 1 ORDER BY 1 DESC"
             )
         case Topic.ACTIVE:
             columns = {
@@ -137,12 +136,21 @@ def query_for(declared_system: System, proof: Proof) -> str:
     return f"{select};"
 
 
+def of_slice(system: System, retry: do.RetryFailed, id_column: str = "id") -> str:
+    """More of a condition, from its AND on, that keeps a retry to its slice. Empty if it has none."""
+    if retry.only is None:
+        return ""
+    where = in_slice(system, retry.only)
+    jobs = jobs_in(without_shortcuts(system), Phase.FAILED, "id", queues=[retry.queue], where=where)
+    return with_literals(f"\nAND {id_column} IN {_set_in(jobs)}")
+
+
 def chosen_by(declared_system: System, remedy: do.Remedy) -> str:
     """A condition on the job's row `job`: those that a remedy is about, and that are still as they were then.
 
     The phase is tested outside the subquery too, so that PostgreSQL tests it again on a row that has just changed.
     """
-    system, job = _plain(declared_system), declared_system.columns
+    system, job = without_shortcuts(declared_system), declared_system.columns
     phases: tuple[Phase, ...]
     match remedy:
         case do.RetryFailed(queue, error, start, end, batch):
@@ -150,12 +158,15 @@ def chosen_by(declared_system: System, remedy: do.Remedy) -> str:
             phases, jobs = (Phase.FAILED,), jobs_in(system, Phase.FAILED, f"id {errors} finished_at", queues=[queue])
             test = (
                 f"finished_at >= {bound(start)} AND finished_at < {bound(end)}\n"
-                f"AND {has_error(error, _MESSAGE, label)}\nORDER BY id LIMIT {batch}"
+                f"AND {has_error(error, _MESSAGE, label)}{of_slice(system, remedy)}\nORDER BY id LIMIT {batch}"
             )
         case do.ReleaseStuck(queue, as_of, limits):
             test = f"started_at <= {bound(as_of)}\nAND {is_stuck(system, limits, bound(as_of))}"
             columns = " ".join(["id", *dict.fromkeys(names_in(system, test))])
             phases, jobs = (Phase.RUNNING,), jobs_in(system, Phase.RUNNING, columns, queues=[queue])
+        case do.TakeBack(queue, ids, started_by):
+            phases, jobs = (Phase.RUNNING,), jobs_in(system, Phase.RUNNING, "id started_at", queues=[queue])
+            test = f"id IN ({', '.join(str(int(each)) for each in ids)}) AND started_at <= {bound(started_by)}"
         case do.FreeKey(held, as_of):
             phases, jobs = (Phase.RUNNING,), jobs_in(system, Phase.RUNNING, "id started_at heartbeat_at")
             test = f"id = {int(held.holder_id or 0)} AND started_at <= {bound(as_of)}"

@@ -1,4 +1,4 @@
-"""Which queues there are, with their settings, and the queue library's own chores."""
+"""Which queues and workers there are, and the queue library's own chores."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -8,6 +8,9 @@ from queue_doctor.db.sql import Row, optional_time
 from queue_doctor.model.maintenance import Maintenance, Sweep
 from queue_doctor.model.queues import Queue, Queues
 from queue_doctor.model.snapshot import Section, Sections
+from queue_doctor.model.workers import Worker, Workers
+
+_MOST_WORKERS = 2000
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class QueueRows(Section):
     by_name: Mapping[str, Row]
 
 
-def _with_times(row: Row, kind: "type[Queue | Sweep]") -> Row:
+def _with_times(row: Row, kind: "type[Queue | Sweep | Worker]") -> Row:
     known = {each.name: row[each.name] for each in fields(kind) if each.name in row}
     return known | {name: optional_time(value) for name, value in known.items() if name.endswith(("_at", "_since"))}
 
@@ -48,4 +51,16 @@ SWEEPS = Fact(
         Maintenance: Maintenance([Sweep(**_with_times(row, Sweep)) for row in answers["sweeps"]])
     },
     needs=lambda system: system.sweeps,
+)
+WORKERS = Fact(
+    "the workers",
+    [Workers],
+    lambda question: Ask(
+        {
+            "workers": f"SELECT * FROM ({question.system.workers}) AS worker "
+            f"ORDER BY last_seen_at DESC LIMIT {_MOST_WORKERS}"
+        }
+    ),
+    lambda _question, answers: {Workers: Workers([Worker(**_with_times(row, Worker)) for row in answers["workers"]])},
+    needs=lambda system: system.workers,
 )

@@ -4,15 +4,14 @@ import math
 from itertools import pairwise
 
 from queue_doctor.backends.declaration import Phase
-from queue_doctor.backends.reader.backlog import PAST_JOBS, PastJobs, queues_behind
+from queue_doctor.backends.reader.backlog import queues_behind
 from queue_doctor.backends.reader.completions import kept_since, whole_from
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Pool, Question, Size, by_queue, seconds_between
+from queue_doctor.backends.reader.runs import FINISHED, PAST_RUNS
 from queue_doctor.db.sql import bound, epoch
 from queue_doctor.model.queues import JobCounts
 from queue_doctor.model.snapshot import Sections
 from queue_doctor.model.traffic import Pace, Period, Traffic, period_edges
-
-_FINISHED = (Phase.COMPLETED, Phase.FAILED)
 
 
 def _timed_queues(question: Question) -> list[str]:
@@ -35,7 +34,7 @@ def _ask(question: Question) -> Ask | None:
     is_open = f"arrived_at BETWEEN {bound(edges[0])} AND now() AND (is_blocked OR is_dead_letter) IS NOT TRUE"
     pool = Pool(
         "paced_jobs",
-        [Phase.WAITING, Phase.RUNNING, *_FINISHED],
+        [Phase.WAITING, Phase.RUNNING, *FINISHED],
         "home is_completed arrived_at started_at finished_at",
         f"is_completed OR is_failed OR {is_open}",
         edges[0],
@@ -54,9 +53,9 @@ def _ask(question: Question) -> Ask | None:
 
 
 def _parse(question: Question, answers: Answers) -> Sections:
-    system, kept, past = question.system, whole_from(answers["kept"]), question.found[PastJobs].by_queue
+    system, kept = question.system, whole_from(answers["kept"])
     cut_at = -math.inf
-    for phase in _FINISHED:
+    for phase in FINISHED:
         read = [
             row for row in answers["counts"] if row["first_at"] and row["is_completed"] == (phase is Phase.COMPLETED)
         ]
@@ -73,7 +72,7 @@ def _parse(question: Question, answers: Answers) -> Sections:
                 finished, busy = (sum(float(row[figure] or 0) for row in ended) for figure in ("jobs", "busy"))
                 periods.append(Period(start, end, arrived, int(finished), busy or None))
         if periods:
-            paces[queue] = Pace(periods, past.get(queue, {}).get("earlier_wait"))
+            paces[queue] = Pace(periods)
     return {Traffic: Traffic(paces)}
 
 
@@ -83,6 +82,5 @@ TRAFFIC = Fact(
     _ask,
     _parse,
     after=[JobCounts],
-    uses=[PastJobs],
-    needs=PAST_JOBS.needs,
+    needs=PAST_RUNS.needs,
 )

@@ -1,7 +1,8 @@
 """Says why the due work of one queue, or of one consumer group, is waiting."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cached_property
@@ -10,19 +11,28 @@ from queue_doctor.model.backlog import Backlogs, Hold, QueueBacklog
 from queue_doctor.model.keys import HeldKey
 from queue_doctor.model.maintenance import LogRetention
 from queue_doctor.model.queues import ActiveCohort, ActiveJobs
+from queue_doctor.model.runs import Runs
+from queue_doctor.model.slices import DueTasks
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.verdict import Severity
+from queue_doctor.rules.shared.crowding import find_crowding
 from queue_doctor.rules.shared.keys import find_blocked_keys, is_certain
+from queue_doctor.rules.shared.outlook import Change, Outlook, end_of_stop, outlook_of
 from queue_doctor.rules.shared.pace import has_moved_on, trend_of, was_just_resumed
 from queue_doctor.rules.shared.stuck import find_stuck
+from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, NO_USUAL, find_long_runs, usual_for
+from queue_doctor.signs.now import finished_since
 from queue_doctor.text import prose
 
 LONG = 4
 """In multiples of `notDrainingAfterSeconds`: when a stop is critical, and when a moving queue counts as behind."""
-BEYOND_THE_USUAL = 1.5
+_HOURS_OF_WORK = 8
+"""In the same multiples: when a wait with no usual and no known reason is a warning."""
+_SOON = 2
 _FORGOTTEN_PAUSE_SECONDS = 86_400
 _ABANDONED_SECONDS = 7 * 86_400
+_IF_UNWANTED = "Nothing needs doing, unless this wait has never been intended."
 _SAME_MOMENT = timedelta(minutes=1)
 
 
@@ -32,6 +42,8 @@ class Kind(StrEnum):
     BLOCKED = "blocked"
     OVERLOADED = "overloaded"
     BEHIND = "behind"
+    RECOVERING = "recovering"
+    USUAL = "usual"
     PAUSED = "paused"
     RATE_LIMITED = "rate_limited"
     AT_CONCURRENCY = "at_concurrency"
@@ -44,7 +56,8 @@ class BacklogState:
     state: str
     explanation: str
     first_step: str
-    seconds_to_drain: float | None = None
+    outlook: Outlook | None = None
+    """For a queue that is moving."""
     may_be_stopped: bool = False
 
     @property
@@ -54,6 +67,11 @@ class BacklogState:
 
 def label(backlog: QueueBacklog) -> str:
     return prose.name(backlog.queue) + (f' (group "{prose.name(backlog.group)}")' if backlog.group else "")
+
+
+def waits_in_words(backlog: QueueBacklog, now: datetime, usual: float | None) -> str:
+    usually = "" if usual is None else f", usually up to {prose.duration(max(1, usual))}"
+    return f"{backlog.due:,} due, the oldest for {prose.duration(now - backlog.oldest_due_at)}{usually}."
 
 
 def stopped_at(backlog: QueueBacklog) -> datetime:
@@ -110,25 +128,68 @@ class BacklogReader:
         )
         return any(sign and sign + _SAME_MOMENT >= (backlog.last_taken_at or sign) for sign in signs)
 
+    def usual_wait(self, backlog: QueueBacklog) -> float | None:
+        usual = usual_for(self._snapshot, backlog.queue)
+        if usual is None or backlog.group:
+            return None
+        if usual.days or self.is_usual(backlog):
+            return max(usual.longest_wait, usual.longest_stop)
+        # A short record of long waits may be of nothing but this backlog.
+        return usual.wait if LONG * usual.wait < (self._now - backlog.oldest_due_at).total_seconds() else None
+
+    def is_usual(self, backlog: QueueBacklog) -> bool:
+        """Whether the queue often waits as long and, if nothing is being taken, is often left alone as long."""
+        usual, thresholds = usual_for(self._snapshot, backlog.queue), self._tuning.for_queue(backlog.queue)
+        if usual is None or backlog.group or thresholds.is_set("not_draining_after_seconds"):
+            return False
+        waited, stopped = ((self._now - at).total_seconds() for at in (backlog.oldest_due_at, stopped_at(backlog)))
+        if self.is_moving(backlog):
+            return waited <= BEYOND_THE_USUAL * max(usual.longest_wait, usual.longest_stop)
+        return stopped <= BEYOND_THE_USUAL * usual.longest_stop and (
+            usual.days > 0 or waited - stopped <= self._patience(backlog)
+        )
+
+    def outlook(self, backlog: QueueBacklog) -> Outlook:
+        running = replace(backlog, running=self.running(backlog))
+        return outlook_of(
+            running,
+            self._snapshot,
+            trend_of(running, self._snapshot),
+            long_runs=self._long_runs[backlog.queue],
+            is_crowded=backlog.queue in self._crowded,
+        )
+
+    @cached_property
+    def _long_runs(self) -> Counter[str]:
+        found = find_long_runs(self._snapshot, self._tuning)
+        return sum((Counter({each.running.queue: each.count}) for each in found), Counter())
+
+    @cached_property
+    def _crowded(self) -> set[str]:
+        found = list(find_crowding(self._snapshot, self._tuning))
+        return {each.queue for each in found if each.task} | {
+            other.task for each in found if not each.task for other in each.held_up
+        }
+
     def read(self, backlog: QueueBacklog) -> BacklogState | None:
         waited, patience = (self._now - backlog.oldest_due_at).total_seconds(), self._patience(backlog)
         if held := self._held(backlog, waited, patience):
             return held
         if waited > patience and _explain_all(self._blocked.get(backlog.queue, ()), backlog):
-            why = "Its due jobs wait behind a key whose holder cannot move, so more workers would not help."
+            why = "Its due jobs wait behind a key that is blocked, so more workers would not help."
             is_sure = any(map(is_certain, self._blocked[backlog.queue]))
             severity = Severity.CRITICAL if is_sure and waited >= LONG * patience else Severity.WARNING
             return BacklogState(
                 Kind.BLOCKED, severity, "is not draining", why, "Free the key: see its blocked-key finding."
             )
-        is_usual = waited <= BEYOND_THE_USUAL * (backlog.longest_past_wait_seconds or 0)
         if waited <= patience:
             return None
+        if self.is_usual(backlog):
+            why = "It has waited as long at this time on earlier days, or does so every day or two."
+            usual = BacklogState(Kind.USUAL, Severity.INFO, "is waiting, as it usually does", why, _IF_UNWANTED)
+            return usual if waited > LONG * patience else None
         if self.is_moving(backlog):
-            return self._behind(backlog) if waited > LONG * patience and not is_usual else None
-        # A batch run empties its queue. Workers that left work behind were stopped, however long the waits were.
-        if is_usual and (stopped_at(backlog) - backlog.oldest_due_at).total_seconds() <= patience:
-            return None
+            return self._behind(backlog, waited, patience)
         if self._snapshot[Backlogs].shares_workers and self.anything_runs and not backlog.is_passed_over:
             why = "None of its jobs is running, but others are, and the workers may have no free slot for it."
             step = "Check that a worker has this task, and how long the running jobs will take."
@@ -164,28 +225,58 @@ class BacklogReader:
             return BacklogState(Kind.AT_CONCURRENCY, Severity.INFO, "is at its limit", why, step)
         return None
 
-    def _behind(self, backlog: QueueBacklog) -> BacklogState:
-        trend = trend_of(backlog, self._snapshot)
-        severity = Severity.WARNING if backlog.is_ordered else Severity.INFO
-        step = "Compare how fast work arrives with how fast it finishes."
-        if trend and trend.is_growing:
-            why = "Work is being taken, but it arrives faster than it finishes."
-            return BacklogState(Kind.OVERLOADED, severity, "is overloaded", why, step)
-        why = "Work is being taken, but the oldest has not been reached."
-        if (idle := self._idle_seconds(backlog) or 0) > self._patience(backlog) and not has_moved_on(
-            backlog, self._snapshot
-        ):
+    def _behind(self, backlog: QueueBacklog, waited: float, patience: float) -> BacklogState | None:
+        trend, outlook = trend_of(backlog, self._snapshot), self.outlook(backlog)
+        idle, seconds = self._idle_seconds(backlog) or 0, outlook.seconds_to_drain
+        is_held_up = idle > patience and not has_moved_on(backlog, self._snapshot)
+        kind, state, why = Kind.BEHIND, "is behind", "Work is being taken, but the oldest has not been reached."
+        excuse = self._excuse(backlog, waited, patience)
+        if is_held_up:
             why = (
                 f"Something is running, but nothing new has been taken for {prose.duration(idle)}. Either every worker "
                 "is busy with a long job, or fetches come back empty, as behind a key that is in use."
             )
-            return BacklogState(Kind.BEHIND, severity, "is behind", why, "Check that the running jobs make progress.")
-        seconds = trend.seconds_to_drain(backlog.due) if trend else None
-        if seconds is not None:
-            why += f" At this pace it will have drained in about {prose.duration(seconds)}."
-        elif not backlog.is_ordered:
-            why += " A bulk load or a low priority looks the same."
-        return BacklogState(Kind.BEHIND, severity, "is behind", why, step, seconds)
+        elif trend and trend.is_growing:
+            kind, state, why = (
+                Kind.OVERLOADED,
+                "is overloaded",
+                "Work is being taken, but it arrives faster than it finishes.",
+            )
+        elif seconds is not None and (ended_at := end_of_stop(backlog, self._snapshot, patience)):
+            kind, state, excuse = Kind.RECOVERING, "is recovering", "It needs no help while this pace lasts."
+            why = f"It is working off what gathered while nothing was taken, until {prose.moment(ended_at)}."
+            outlook = replace(
+                outlook, changed=Change.UNKNOWN, reason="", evidence={**outlook.evidence, "changed": Change.UNKNOWN}
+            )
+        usual = usual_for(self._snapshot, backlog.queue)
+        # A burst that the workers are getting through is given longer than a fault in the workers.
+        is_fault = outlook.changed not in (Change.ARRIVALS, Change.UNKNOWN, Change.KEYS)
+        limit = patience if is_fault else LONG * patience if usual and usual.days else _HOURS_OF_WORK * patience
+        will_clear = seconds is not None and seconds <= (_SOON if is_fault else LONG) * patience and not is_held_up
+        # backlog-growing gives the warning for one that is overloaded.
+        is_alarm = waited > limit and not (excuse or will_clear or kind is Kind.OVERLOADED)
+        if waited <= LONG * patience and not is_alarm and kind is not Kind.RECOVERING:
+            return None
+        severity = Severity.WARNING if is_alarm or (backlog.is_ordered and waited > LONG * patience) else Severity.INFO
+        if is_alarm and is_held_up and outlook.changed is Change.LONG_JOBS and min(idle, waited) >= LONG * patience:
+            severity = Severity.CRITICAL
+        remark = excuse or (NO_USUAL if is_alarm and not is_fault and not (usual and usual.days) else "")
+        return BacklogState(kind, severity, state, f"{why} {remark}".strip(), "Check that it keeps this pace.", outlook)
+
+    def _excuse(self, backlog: QueueBacklog, waited: float, patience: float) -> str:
+        """Why a long wait seems to be planned, if it does."""
+        tasks, runs = self._snapshot.get(DueTasks), self._snapshot.get(Runs)
+        due = tasks.by_queue.get(backlog.queue, ()) if tasks else ()
+        late = [each for each in due if (self._now - each.oldest_due_at).total_seconds() > patience]
+        lately = finished_since(runs.by_queue.get(backlog.queue, ()), self._now.timestamp() - patience) if runs else ()
+        waits = [run.waited for run in lately if run.waited is not None]
+        is_overtaken = bool(waits) and min(waits) < patience / LONG
+        # Low priority means later, and not never.
+        if waits and max(waits) < waited / 2 and waited > _HOURS_OF_WORK * patience:
+            return ""
+        if late and all(each.is_low_priority for each in late):
+            return "The jobs that wait have a low priority."
+        return "Newer jobs go first, so those that wait seem to have a lower priority." if is_overtaken else ""
 
     def _stopped(self, backlog: QueueBacklog, waited: float, patience: float) -> BacklogState:
         idle = self._idle_seconds(backlog)
@@ -199,12 +290,15 @@ class BacklogReader:
         is_emergency = idle is not None and min(idle, waited) >= LONG * patience
         if self.seems_abandoned(backlog):
             is_emergency, why = False, f"{why} Another group has read on, so this one may have been abandoned."
+        usual = usual_for(self._snapshot, backlog.queue)
+        if usual and usual.may_be_weekend and usual.longest_stop > patience:
+            is_emergency, why = False, f"{why} Its workers may rest at weekends: there is none on record."
         consumer = {True: " A consumer is connected, so it may be hung.", False: " No consumer is attached.", None: ""}
         return BacklogState(
             Kind.NO_CONSUMER if backlog.has_consumer is False else Kind.STOPPED,
             Severity.CRITICAL if is_emergency else Severity.WARNING,
             "is not draining",
-            why + consumer[backlog.has_consumer],
+            why + consumer[backlog.has_consumer] + f" {NO_USUAL}" * (self.usual_wait(backlog) is None),
             "Check that a live process consumes exactly this name, and decide whether the old work is still wanted.",
         )
 

@@ -8,7 +8,7 @@ from queue_doctor.model.keys import HeldKey, HeldKeys, Holder
 from queue_doctor.model.queues import Queues
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
-from queue_doctor.rules.shared.stuck import is_stuck, stuck_limits
+from queue_doctor.rules.shared.stuck import is_unusually_stuck
 
 _HANDOVER_SECONDS = 60
 
@@ -63,7 +63,7 @@ def _as_starving_others(key: HeldKey, snapshot: Snapshot, tuning: Tuning) -> Hel
 
 def _cannot_move(key: HeldKey, snapshot: Snapshot, tuning: Tuning) -> bool:
     if key.holder is Holder.RUNNING:
-        return key.run is not None and is_stuck(key.run, stuck_limits(tuning.for_queue(key.run.queue)), snapshot.now)
+        return key.run is not None and is_unusually_stuck(key.run, snapshot, tuning)
     if key.holder is Holder.FAILED or key.held_since is None:
         return True
     patience = tuning.for_queue(key.queue).not_draining_after_seconds

@@ -30,6 +30,7 @@ def combine(
         evidence={**evidence, "byQueue": [{"queue": part.queues[0], figure: part.jobs_affected} for part in ranked]},
         last_sign_at=max((part.last_sign_at for part in parts if part.last_sign_at), default=None),
         jobs_affected=sum(part.jobs_affected for part in parts),
+        failed_work=[work for part in parts for work in part.failed_work],
         hints=CauseHints(
             clause=clause,
             rules_out=ranked[0].hints.rules_out,

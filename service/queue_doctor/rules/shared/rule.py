@@ -24,6 +24,8 @@ class Rule:
     """The effects of other faults that can bring this one about, the most direct first."""
     tolerated_lag_seconds: float
     """On a standby further behind than this, old data would pass for a fault or for health."""
+    yields_to: Collection[str] = ()
+    """The rules that know why the same sign is off. Where one of them warns of a queue, this one says nothing."""
 
     @property
     def page(self) -> str:
@@ -49,5 +51,6 @@ def rule(
     causes: Collection[Effect] = (),
     explained_by: Sequence[Effect] = (),
     tolerated_lag_seconds: float,
+    yields_to: Collection[str] = (),
 ) -> Callable[[Check], Rule]:
-    return lambda check: Rule(name, check, needs, uses, causes, explained_by, tolerated_lag_seconds)
+    return lambda check: Rule(name, check, needs, uses, causes, explained_by, tolerated_lag_seconds, yields_to)

@@ -12,10 +12,10 @@ from queue_doctor.model.changes import Action, JobSelection, Target
 from queue_doctor.model.errors import RefusedError
 from queue_doctor.model.failures import ErrorClass, RawError
 from queue_doctor.model.queues import Queues
-from queue_doctor.model.snapshot import Cause, Snapshot
+from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Snapshot
 from queue_doctor.rules.retry_storm import retry_storm
 from queue_doctor.tools.actions.common import ActionArguments, acting, action_result, source_of
-from queue_doctor.tools.arguments import DEFAULT_WINDOW, Name
+from queue_doctor.tools.arguments import Name
 from queue_doctor.tools.tool import Context, action
 from queue_doctor.triage.classify import classify
 

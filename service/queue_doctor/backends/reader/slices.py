@@ -1,0 +1,213 @@
+"""Contrasts a sample of a queue's troubled jobs with its sound ones, to find what only the troubled have in common."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from queue_doctor.backends.declaration import Phase, System
+from queue_doctor.backends.reader.backlog import deepest_backlogs
+from queue_doctor.backends.reader.errors import failed_since
+from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question, by_queue, error_of
+from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, jobs_in
+from queue_doctor.backends.reader.running import declared
+from queue_doctor.db.sql import Row, bound, digest_of
+from queue_doctor.model.errors import UnsupportedError
+from queue_doctor.model.failures import Failures
+from queue_doctor.model.queues import JobCounts
+from queue_doctor.model.runs import Runs
+from queue_doctor.model.slices import PAYLOAD, TRAITS, Slice, Slices, TroubledSlice
+from queue_doctor.model.snapshot import Sections
+from queue_doctor.text.identifiers import digest_in, shown_id
+from queue_doctor.text.untrusted import MASK, excerpt_json
+from queue_doctor.triage.fingerprint import READ_CHARACTERS, fingerprint
+
+_COLUMNS = {trait: "job_group" if trait == "group" else trait for trait in TRAITS}
+_SAMPLE = 150
+_MOST_QUEUES = 3
+_LONGEST_PAYLOAD, _LONGEST_VALUE = 1500, 100
+_FEWEST_TROUBLED, _FEWEST_SOUND = 5, 10
+_NOTABLE_SHARE = 0.03
+"""Failures that are a smaller share of a queue's jobs, and hold no burst, are not looked into."""
+_MOST_OF_THE_TROUBLE = 0.8
+_FAR_LESS = 3
+_AFTERMATH = timedelta(minutes=5)
+
+
+def in_slice(system: System, wanted: Slice) -> str:
+    """A condition on the names of `Columns`. Raises `UnsupportedError` where the system does not record the trait."""
+    column = "payload" if wanted.by.startswith(PAYLOAD) else _COLUMNS[wanted.by]
+    if not declared(system, column):
+        why = system.why_no_payload if column == "payload" else None
+        raise UnsupportedError(f"Its jobs cannot be told apart by {wanted.by}: {why or 'it records none'}.")
+    if column == "payload":
+        # The operator fails on a value of type json that has an escaped NUL anywhere in it.
+        value = f"payload->>{bound(wanted.by.removeprefix(PAYLOAD))}"
+        return f"CASE WHEN strpos(payload::text, chr(92) || 'u0000') = 0 THEN {value} = {bound(wanted.value)} END"
+    digest = digest_in(wanted.value)
+    return f"{digest_of(column) if digest else column} = {bound(digest or wanted.value)}"
+
+
+def _traits(question: Question) -> list[str]:
+    return declared(question.system, " ".join([*_COLUMNS.values(), *["payload"] * question.plan.reads_payloads]))
+
+
+def _sample(question: Question, jobs: str, order: str = "", more: Sequence[str] = ()) -> str:
+    """A SELECT of the traits of a few jobs of each queue in the relation `wanted`."""
+    forms = {
+        "payload": f"CASE WHEN pg_column_size(payload) <= {_LONGEST_PAYLOAD} "
+        f"THEN left(payload::text, {_LONGEST_PAYLOAD}) END",
+        "error": f"left(error, {READ_CHARACTERS})",
+    }
+    columns = "".join(
+        f", {forms.get(name, f'left({name}::text, {2 * _LONGEST_VALUE})')} AS {name}"
+        for name in (*_traits(question), *more)
+    )
+    return (
+        f"SELECT wanted.queue{columns} FROM wanted, LATERAL (SELECT * FROM {jobs} AS job {order} LIMIT {_SAMPLE}) job"
+    )
+
+
+def _wanted(until: dict[str, datetime]) -> str:
+    queues = sorted(until)
+    pairs = f"unnest({bound(queues)}, {bound([until[queue] for queue in queues])})"
+    return f"WITH wanted AS (SELECT * FROM {pairs} AS pair (queue, until))"
+
+
+def _in_wanted_queue(question: Question, phases: Sequence[Phase], columns: str, where: str, since: str = "") -> str:
+    names = f"{columns} {' '.join(_traits(question))}"
+    return jobs_in(question.system, phases, names, queues="wanted.queue", since=since or None, where=where)
+
+
+def _sound(question: Question, until: dict[str, datetime]) -> str:
+    """The latest jobs that had completed by each queue's time. Where none is kept, those that are yet to be tried."""
+    if Phase.COMPLETED not in question.system.rows:
+        return (
+            f"{_wanted(until)} {_sample(question, _in_wanted_queue(question, [Phase.WAITING], 'id', 'attempts = 0'))}"
+        )
+    since = f"wanted.until - interval '{question.plan.window.total_seconds():.0f} s'"
+    jobs = _in_wanted_queue(question, [Phase.COMPLETED], "finished_at", "finished_at <= wanted.until", since)
+    return f"{_wanted(until)} {_sample(question, jobs, 'ORDER BY finished_at DESC')}"
+
+
+def _failing_queues(question: Question) -> dict[str, datetime]:
+    """The few with the most failures that could make a finding, each with the end of its commonest error."""
+    plan, runs, notable = question.plan, question.found.get(Runs), []
+    for queue, groups in question.found[Failures].by_queue.items():
+        failures, top = sum(group.count for group in groups), max(groups, key=lambda group: group.count)
+        own = runs.by_queue.get(queue, ()) if runs else ()
+        finished = sum(run.weight for run in own if run.finished_at >= top.first_at.timestamp())
+        is_burst = max(top.per_minute.values(), default=0) >= plan.burst_per_minute
+        is_notable = top.count >= _FEWEST_TROUBLED and failures >= _NOTABLE_SHARE * finished > 0
+        notable += [(-failures, queue, top.last_at + _AFTERMATH)] * (is_burst or is_notable)
+    return {queue: until for _, queue, until in sorted(notable)[:_MOST_QUEUES]}
+
+
+def _ask_failures(question: Question) -> Ask | None:
+    if not (until := _failing_queues(question)) or not _traits(question):
+        return None
+    start, more = bound(question.plan.window_start), declared(question.system, "error error_label batch")
+    failed = _in_wanted_queue(question, TRIED, f"failed_at {' '.join(more)}", failed_since(start), start)
+    troubled = f"{_wanted(until)} {_sample(question, failed, 'ORDER BY failed_at DESC', more)}"
+    return Ask({"troubled": troubled, "sound": _sound(question, until)}, subjects=until)
+
+
+def _ask_backlogs(question: Question) -> Ask | None:
+    counts = question.found[JobCounts].by_queue
+    until = {queue: at for queue in deepest_backlogs(question, _MOST_QUEUES) if (at := counts[queue].oldest_due_at)}
+    if not until or not _traits(question):
+        return None
+    due = _sample(question, _in_wanted_queue(question, [Phase.WAITING], "id", IS_DUE))
+    return Ask({"troubled": f"{_wanted(until)} {due}", "sound": _sound(question, until)}, subjects=until)
+
+
+def _values(row: Row) -> Iterator[tuple[str, str]]:
+    yield from ((trait, row[column]) for trait, column in _COLUMNS.items() if row.get(column))
+    # Numbers stay as they are written, which is how SQL gives them back. A payload that was cut short is passed over.
+    with suppress(ValueError, RecursionError):
+        payload = json.loads(row.get("payload") or "null", parse_int=str, parse_float=str)
+        for name, value in payload.items() if isinstance(payload, dict) else ():
+            if isinstance(value, str | bool) and len(text := str(value)) <= _LONGEST_VALUE:
+                yield PAYLOAD + name, text.lower() if isinstance(value, bool) else text
+
+
+def _contrast(troubled: Sequence[Row], sound: Sequence[Row], ignoring: str = "") -> TroubledSlice | None:
+    if len(troubled) < _FEWEST_TROUBLED or len(sound) < _FEWEST_SOUND:
+        return None
+    among, elsewhere = (Counter(pair for row in rows for pair in _values(row)) for rows in (troubled, sound))
+    recorded = {by for by, _ in elsewhere}
+    telling = [
+        pair
+        for pair, jobs in among.items()
+        if jobs / len(troubled) >= max(_MOST_OF_THE_TROUBLE, _FAR_LESS * elsewhere[pair] / len(sound))
+        # A system may clear a trait, such as the worker, when a job succeeds.
+        and (pair[0] in recorded or pair[0].startswith(PAYLOAD))
+        and pair[0] != ignoring
+    ]
+    if not telling:
+        return None
+    by, value = pair = max(telling, key=lambda pair: among[pair] / len(troubled) - elsewhere[pair] / len(sound))
+    shown = Slice(by, shown_id(value))
+    if by.startswith(PAYLOAD):
+        shown = _masked(Slice(by, value), next(row for row in troubled if pair in _values(row))["payload"])
+    can_be_selected = shown == Slice(by, value) if by.startswith(PAYLOAD) else len(value) < 2 * _LONGEST_VALUE
+    return TroubledSlice(shown, can_be_selected, among[pair], len(troubled), elsewhere[pair] / len(sound))
+
+
+def _masked(found: Slice, payload: str) -> Slice:
+    """As job_detail would show the field, which depends on its name and on the fields beside it."""
+    name, whole = found.by.removeprefix(PAYLOAD), json.loads(payload)
+    shown = excerpt_json(whole, budget=10 * _LONGEST_PAYLOAD)
+    if not isinstance(shown, dict) or name not in shown:
+        return Slice(PAYLOAD + MASK, MASK)
+    return found if shown[name] == whole[name] else Slice(found.by, str(shown[name]))
+
+
+def _batch_size(failures: Sequence[Row]) -> int:
+    """How many jobs failed at once with the very same message, if most of them did so."""
+    batches = Counter((row["batch"], row["error"]) for row in failures if row.get("batch"))
+    together = sum(jobs for jobs in batches.values() if jobs >= _FEWEST_TROUBLED)
+    return max(batches.values()) if together >= _MOST_OF_THE_TROUBLE * len(failures) else 0
+
+
+def _parse_failures(_question: Question, answers: Answers) -> Sections:
+    sound, slices, batches = by_queue(answers["sound"]), {}, {}
+    for queue, rows in by_queue(answers["troubled"]).items():
+        by_error: dict[str | None, list[Row]] = defaultdict(list, {None: rows})
+        for row in rows:
+            if error := error_of(row):
+                by_error[fingerprint(error)].append(row)
+        for key, failures in by_error.items():
+            if found := _contrast(failures, sound[queue]):
+                slices[queue, key] = found
+            if size := _batch_size(failures):
+                batches[queue, key] = size
+    return {Slices: Slices(slices, batch_sizes=batches)}
+
+
+def _parse_backlogs(question: Question, answers: Answers) -> Sections:
+    sound, failures = by_queue(answers["sound"]), question.found[Slices]
+    found = {queue: _contrast(rows, sound[queue], "worker") for queue, rows in by_queue(answers["troubled"]).items()}
+    backlogs = {queue: each for queue, each in found.items() if each}
+    return {Slices: Slices(failures.of_failures, backlogs, failures.batch_sizes)}
+
+
+FAILING_SLICES = Fact(
+    "what the failed jobs have in common",
+    [Slices],
+    _ask_failures,
+    _parse_failures,
+    after=[Failures],
+    is_slow_moving=True,
+)
+WAITING_SLICES = Fact(
+    "what the due jobs have in common",
+    [Slices],
+    _ask_backlogs,
+    _parse_backlogs,
+    after=[JobCounts],
+    uses=[Slices],
+    needs=lambda system: Phase.COMPLETED in system.rows,
+    is_slow_moving=True,
+)

@@ -1,0 +1,1 @@
+"""What the service remembers: each queue's hours, its findings, and what changed. It is kept in SQLite."""

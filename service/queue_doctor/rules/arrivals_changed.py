@@ -1,0 +1,234 @@
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from itertools import pairwise
+from statistics import median
+
+from queue_doctor.model import remedies
+from queue_doctor.model.effects import Effect
+from queue_doctor.model.queues import Counts, JobCounts, Queues
+from queue_doctor.model.runs import RunningTasks, Runs
+from queue_doctor.model.snapshot import Snapshot
+from queue_doctor.model.thresholds import Tuning
+from queue_doctor.model.usual import HOUR, Usual, Usuals
+from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
+from queue_doctor.rules.shared.merge_findings import combine
+from queue_doctor.rules.shared.rule import rule
+from queue_doctor.rules.shared.usual import Series, moment_of, series_by_queue, task_evidence
+from queue_doctor.signs.now import finished_since
+from queue_doctor.text import prose
+
+_RETIRED = 3 * 86_400
+_FEWEST_JOBS = 4
+_FEWEST_MISSED = 4
+_CLOCKWORK_MARGIN, _CHANCE_MARGIN = 2, 3
+_ALL_DAY = 12 * HOUR
+_COUNTABLE = 20
+"""Sampled jobs in an hour. With fewer, chance alone makes a rate rise and fall."""
+_RUNAWAY = 5
+"""In `unusualFactor`s."""
+_TOGETHER = timedelta(hours=1)
+_SHOWN = timedelta(hours=26)
+
+
+@rule(
+    "arrivals-changed",
+    needs=[Runs, JobCounts],
+    uses=[Usuals, RunningTasks, Queues],
+    explained_by=[Effect.STOPS_NEW_JOBS, Effect.REFUSES_WRITES, Effect.STOPS_WORKERS],
+    tolerated_lag_seconds=60,
+    yields_to=["missed-schedule", "blocked-key", "work-dropped"],
+)
+def arrivals_changed(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
+    """Work has stopped arriving, or arrives at nothing like its usual rate.
+
+    ## Example
+    A job has come every 30 seconds for days. A deploy breaks the code that sends it, and the queue is empty, which on
+    a dashboard is the picture of health.
+
+    ## When it fires
+    A queue that keeps up, and each of its tasks, is held against its own [usual](signs.md). The evidence gives the
+    `kind`:
+
+    - `stopped`: nothing has arrived for `notDrainingAfterSeconds`, and for three times the longest usual gap, or twice
+      if jobs come like clockwork. After three days it is a note. Queues that fell silent together are one finding.
+    - `fell`: in the last hour, `unusualFactor` times fewer arrived than usual, and under half as many as on the
+      quietest day.
+    - `surged`: for an hour, `unusualFactor` times as many have arrived as in its busiest hour. It is a note, and a
+      warning at five times that.
+
+    ## When it stays quiet
+    Nights and weekends that were as quiet before, a queue that is used only now and then, and one with a backlog. On
+    a first weekend, the silence of a queue that is quiet at night is a note. Holidays are not known: silence them in
+    the [config file](config-file.md).
+    """
+    stopped = []
+    for series in series_by_queue(snapshot, tuning):
+        queue = series[0].queue
+        counts = snapshot[JobCounts].by_queue.get(queue, Counts())
+        waited = (snapshot.now - (counts.oldest_due_at or snapshot.now)).total_seconds()
+        # The jobs of a backlog have arrived, though none of them is among the finished.
+        if 3 * waited > series[0].thresholds.not_draining_after_seconds or counts.blocked:
+            continue
+        silent = (_stopped(snapshot, each, counts) for each in series)
+        if problem := next(filter(None, silent), None) or _rate_changed(snapshot, series[0], counts):
+            if problem.evidence["kind"] == "stopped" and problem.severity is Severity.WARNING:
+                stopped.append(problem)
+            else:
+                yield problem
+    last = max((each.since for each in stopped if each.since), default=snapshot.now)
+    together = [each for each in stopped if each.since and last - each.since <= _TOGETHER]
+    yield from (each for each in stopped if each not in together or not together[1:])
+    if together[1:]:
+        yield _all_at_once(together, snapshot)
+
+
+def _last_arrival(snapshot: Snapshot, series: Series, counts: Counts) -> float:
+    """The latest that it can have been."""
+    now, running = snapshot.now.timestamp(), snapshot.get(RunningTasks)
+    own = [each for each in (running.tasks if running else ()) if each.queue == series.queue]
+    times = [at for each in own if series.task in (None, each.task) for at in each.started_at]
+    if series.task is None:
+        times += [now] * bool(counts.waiting or (counts.active and not own))
+    # A job that is being retried may be a new one.
+    return now if counts.retrying > _FEWEST_MISSED else max(*times, *(run.arrived_at for run in series.runs), 0)
+
+
+def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | None:
+    usual, last = series.usual, _last_arrival(snapshot, series, counts)
+    silence = snapshot.now.timestamp() - last
+    if usual is None or len(series.runs) < _FEWEST_JOBS or silence <= series.thresholds.not_draining_after_seconds:
+        return None
+    arrivals = sorted(run.arrived_at for run in series.runs)
+    gaps = sorted(after - before for before, after in pairwise(arrivals))
+    is_clockwork = gaps[-1 - len(gaps) // 20] <= 1.2 * gaps[len(gaps) // 20] + 1
+    longest = (
+        usual.longest_silence if usual.has_daily_silence else max(usual.longest_silence, gaps[-1 - len(gaps) // 50])
+    )
+    if silence <= (_CLOCKWORK_MARGIN if is_clockwork else _CHANCE_MARGIN) * longest:
+        return None
+    if not _is_regular(usual, arrivals, silence, is_clockwork):
+        return None
+    gap = (
+        median(gaps) / series.runs[-1].weight
+        if is_clockwork
+        else HOUR / max(usual.arrivals_per_hour or 0, usual.mean_arrivals_per_hour, 1e-3)
+    )
+    usually = f"usually one comes every {prose.run_time(gap)}"
+    if usual.has_daily_silence and not is_clockwork and longest > _CHANCE_MARGIN * gap:
+        usually = f"at this time of day the gap is usually under {prose.duration(longest)}"
+    about = "about " * (series.runs[-1].weight > 1)
+    why = (
+        "Nothing is due, so the workers are not the cause: whatever sends these jobs has stopped, "
+        "or its sends are lost."
+    )
+    if counts.deferred:
+        why += f" {prose.plural(counts.deferred, 'job')} in the queue {'is' if counts.deferred == 1 else 'are'} "
+        "set for later: check those times."
+    doubt = " It may just be the weekend: there is none on record." * usual.may_be_weekend
+    doubt += " After so long, it may have been retired." * (silence > _RETIRED)
+    clause = f"nothing has arrived in {series.name} for {about}{prose.duration(silence)}"
+    return Problem(
+        subject=[series.queue],
+        severity=Severity.INFO if doubt else Severity.WARNING,
+        queues=[series.queue],
+        since=moment_of(last),
+        ongoing=True,
+        summary=f"A producer seems to have stopped: {clause}, and {usually}.",
+        explanation=f"The last arrived at {about}{prose.moment(moment_of(last))}. {why}{doubt}",
+        evidence={
+            "kind": "stopped",
+            **task_evidence(series.task),
+            "lastArrivalAt": moment_of(last),
+            "silentSeconds": round(silence),
+            "usualGapSeconds": round(gap, 1),
+            "usualLongestGapSeconds": round(longest),
+        },
+        advice=[
+            Advice(
+                Risk.NONE, "Check the process or schedule that sends these jobs, and what was deployed at that time."
+            ),
+            Advice(
+                Risk.NONE,
+                "Check that its sends are not going to another name or database, or being dropped as duplicates.",
+            ),
+            Advice(Risk.NONE, "Once it sends again, find out whether the missed work has to be sent too."),
+        ],
+        avoid=["Do not restart or add workers for this: they have nothing to take."],
+        proof=remedies.Proof(remedies.Topic.HOURS, series.queue, moment_of(last) - _SHOWN, task=series.task),
+        jobs_affected=round(silence / max(gap, 0.001)),
+        hints=CauseHints(clause=clause, onset=moment_of(last + longest)),
+    )
+
+
+def _is_regular(usual: Usual, arrivals: Sequence[float], silence: float, is_clockwork: bool) -> bool:
+    """Whether the record shows that work comes at this time, and not only that some once came."""
+    span = arrivals[-1] - arrivals[0]
+    if span < max(_ALL_DAY / (4 if is_clockwork and len(arrivals) >= _COUNTABLE else 1), min(silence, _RETIRED) / 2):
+        return False
+    if span < 2 * _ALL_DAY - HOUR and not is_clockwork:
+        # Part of a day shows no rhythm. Only a queue that has never paused is known not to rest.
+        return max(after - before for before, after in pairwise(arrivals)) < min(HOUR, silence / _CHANCE_MARGIN)
+    return is_clockwork or usual.has_daily_silence or usual.mean_arrivals_per_hour * silence >= _FEWEST_MISSED * HOUR
+
+
+def _all_at_once(parts: Sequence[Problem], snapshot: Snapshot) -> Problem:
+    first = min(parts, key=lambda part: (part.since, part.queues))
+    last = max(part.since or snapshot.now for part in parts)
+    clause = f"nothing has arrived in {len(parts):,} queues for {prose.duration(snapshot.now - last)}"
+    return combine(
+        parts,
+        subject=first.subject,
+        clause=clause,
+        summary=f"A producer seems to have stopped: {clause}, far longer than is usual in any of them.",
+        explanation="They fell silent together, which points to one sender, one scheduler, or the traffic behind them.",
+        evidence={"kind": "stopped", "allAtOnce": True, "lastArrivalAt": last},
+        figure="missedJobs",
+    )
+
+
+def _rate_changed(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | None:
+    usual, now, factor = series.usual, snapshot.now.timestamp(), series.thresholds.unusual_factor
+    if usual is None or usual.days < 2 or usual.arrivals_per_hour is None or not series.runs:
+        return None
+    lately = [run for run in finished_since(series.runs, now - HOUR) if run.arrived_at >= now - HOUR]
+    arrived = sum(run.weight for run in lately) + counts.waiting + counts.active + counts.retrying
+    thirds = [
+        sum(run.weight for run in lately if int(3 * (now - run.arrived_at) / HOUR) == third) for third in range(3)
+    ]
+    surge = 3 * min(thirds) / max(usual.most_arrivals_per_hour, _COUNTABLE)
+    fewest, is_countable = (
+        usual.fewest_arrivals_per_hour,
+        usual.fewest_arrivals_per_hour >= _COUNTABLE * series.runs[0].weight,
+    )
+    if surge >= factor:
+        kind, severity = "surged", Severity.WARNING if surge >= _RUNAWAY * factor else Severity.INFO
+        why = f"Its busiest hour on record had {prose.figure(usual.most_arrivals_per_hour)}. The workers keep up, but "
+        why += "unless this is planned, something may be sending in a loop, or sending each job many times."
+        step = "Look at a few of the latest jobs with list_jobs, and find out who sends them."
+    elif is_countable and lately and factor * arrived < usual.arrivals_per_hour and 2 * arrived < fewest:
+        kind, severity = "fell", Severity.INFO if usual.may_be_weekend else Severity.WARNING
+        why = (
+            f"Even its quietest day had {prose.figure(fewest)} an hour at this time. Part of what sends them may "
+            f"have stopped."
+        )
+        step = "Check each process that sends these jobs, and the traffic behind them."
+    else:
+        return None
+    clause = f"arrivals in {series.name} {kind} to {prose.figure(arrived)} an hour"
+    return Problem(
+        subject=[series.queue],
+        severity=severity,
+        queues=[series.queue],
+        since=snapshot.now - timedelta(hours=1),
+        ongoing=True,
+        summary=f"{prose.sentence(clause)}, usually {prose.figure(usual.arrivals_per_hour)} at this time.",
+        explanation=f"{why} It began at least an hour ago.",
+        evidence={"kind": kind, "arrivedPerHour": round(arrived), "usualPerHour": round(usual.arrivals_per_hour)},
+        advice=[Advice(Risk.NONE, step)],
+        proof=remedies.Proof(remedies.Topic.HOURS, series.queue, snapshot.now - _SHOWN),
+        jobs_affected=round(abs(arrived - usual.arrivals_per_hour)),
+        hints=CauseHints(
+            clause=clause,
+            rules_out=[Effect.STOPS_NEW_JOBS, Effect.REFUSES_WRITES, Effect.STOPS_WORKERS] * (kind == "surged"),
+        ),
+    )

@@ -1,0 +1,95 @@
+import asyncio
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from queue_doctor.diagnosis.view import View
+from queue_doctor.model.events import Event, EventKind
+from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Unavailable
+from queue_doctor.model.wire import Output, Time
+from queue_doctor.tools.arguments import Limit, WindowArguments
+from queue_doctor.tools.fitting import LeftOut, largest_that_fits, left_out
+from queue_doctor.tools.listing import Unread, bounded
+from queue_doctor.tools.tool import Context, tool
+
+
+class TimelineArguments(WindowArguments):
+    limit: Limit = 50
+
+
+class TimelineEvent(Output):
+    at: Time
+    kind: EventKind
+    summary: str
+    source: str
+    queue: str | None
+    """Null for an event of several queues, or of none."""
+    finding_id: str | None = Field(default=None, exclude_if=lambda finding_id: finding_id is None)
+
+
+class Timeline(Output):
+    checked_at: Time
+    events: list[TimelineEvent]
+    """Oldest first. If there are too many, those of findings and actions are kept, and then the latest."""
+    watched_since: Time | None
+    """Before this, only what the queue's tables still show is known. Null if nothing is remembered."""
+    complete: bool
+    unchecked: list[Unread]
+    left_out: LeftOut = None
+
+
+@tool("Timeline", route="timeline")
+async def timeline(context: Context, arguments: TimelineArguments) -> Timeline:
+    """What happened, in order: findings that began, worsened and ended, signs that were far from their usual, changed
+    queue settings, workers that came and went, and actions taken here. Use it for "what happened last night?"."""
+    doctor, view = context.doctor, View(context.scope, arguments.queue)
+    examination = await doctor.examine(max(arguments.window, DEFAULT_WINDOW), arguments.source)
+    judgements, start = examination.judgements, examination.now - arguments.window
+    view.require_queue((each.snapshot for each in judgements), saw_every_source=not examination.obstacles)
+    found = await asyncio.to_thread(doctor.history.timeline, judgements, start, view, doctor.tuning)
+    events = [
+        each for each in found if each.at >= start and arguments.source in (None, each.source) and _is_shown(each, view)
+    ]
+    kinds = list(EventKind)
+    events.sort(key=lambda each: (max(kinds.index(each.kind), kinds.index(EventKind.ACTION)), -each.at.timestamp()))
+    unread = [
+        *(
+            Unread(source=each.source, cause=Unavailable.because_of(each.error).cause, reason=str(each.error))
+            for each in examination.obstacles
+        ),
+        *(
+            Unread(source=each.source.name, cause=Cause.FAILED, reason=reason)
+            for each in judgements
+            for reason in each.snapshot.failed_reads[:1]
+        ),
+        *(
+            Unread(source=None, cause=Cause.FAILED, reason=reason)
+            for reason in filter(None, [doctor.history.store.problem])
+        ),
+    ]
+    watched_since = await asyncio.to_thread(doctor.history.watched_since)
+
+    def answer_of(count: int) -> Timeline:
+        return Timeline(
+            checked_at=examination.now,
+            events=_in_order(events[:count]),
+            watched_since=watched_since,
+            complete=not unread,
+            unchecked=bounded(unread),
+            left_out=left_out({"events": len(events[count:])}, "Pass queue, fewer windowHours or a higher limit."),
+        )
+
+    return largest_that_fits(answer_of, context.cap(arguments.limit), context.budget_for(arguments))
+
+
+def _is_shown(event: Event, view: View) -> bool:
+    if view.is_everything:
+        return not event.is_part
+    return view.shows(event.queue) if event.queue else view.scope.is_everything and not event.has_parts
+
+
+def _in_order(events: Sequence[Event]) -> list[TimelineEvent]:
+    return [
+        TimelineEvent(**{name: getattr(each, name) for name in TimelineEvent.model_fields})
+        for each in sorted(events, key=lambda each: (each.at, list(EventKind).index(each.kind)))
+    ]
