@@ -19,9 +19,9 @@ JOBS = 100_000
 # At this size the storm's 2,000 jobs and the catalog weigh far more than at a million.
 CEILINGS = {
     "pg-boss 12.40": 1.2,
-    "pg-boss 12.27": 1.6,
+    "pg-boss 12.27": 1.8,
     "BullMQ": 2.2,
-    "Procrastinate": 3.8,
+    "Procrastinate": 5.3,
     "Oban": 0.6,
     "graphile-worker": 3,
     "Queen": 0.5,

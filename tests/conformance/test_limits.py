@@ -6,7 +6,7 @@ from queue_doctor.backends.reader import running
 from queue_doctor.backends.reader.read_budget import CLOSER_LOOK, JOBS, URGENT_JOBS
 from queue_doctor.diagnosis.cost import Costs
 from tests.conformance.checks import DRIVERS, evidence, seen, systems
-from tests.support.javascript_endpoint import over, postgres_js
+from tests.support.javascript_endpoint import MOST_REQUESTS, over, postgres_js
 from tests.support.lab import call_tool, gaps
 from tests.support.stand_in import stand_in
 from tests.support.timeouts import claim_size, record_reads, remember_timeouts, time_out
@@ -79,7 +79,11 @@ def test_a_timeout_on_a_small_table_is_not_held_against_it(lab, system, monkeypa
 
     with postgres_js(lab) as rows, stand_in(answer) as (url, received):
         report = call_tool(over(url), "diagnose")
-    assert (system.storm_rule in rules(gaps(report)), report["status"] != "healthy", len(received) <= 6) == (True,) * 3
+    assert (
+        system.storm_rule in rules(gaps(report)),
+        report["status"] != "healthy",
+        len(received) <= MOST_REQUESTS,
+    ) == (True,) * 3
 
 
 @systems(rule="retention-window")

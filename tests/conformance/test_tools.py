@@ -12,7 +12,7 @@ from queue_doctor.model.errors import BadArgumentError, NotFoundError, Unsupport
 from queue_doctor.model.patterns import QueuePatterns
 from queue_doctor.rules import RULES, find_rule
 from queue_doctor.tools import TOOLS, find_tool
-from tests.support.javascript_endpoint import javascript_endpoint, over, steady
+from tests.support.javascript_endpoint import MOST_REQUESTS, javascript_endpoint, over, steady
 from tests.support.lab import call_tool, findings, required_arguments
 from tests.support.servers import fresh_lab
 
@@ -146,7 +146,7 @@ def test_throughput_is_counted_or_null(system):
     assert (metrics["completed"] is None) == all(bucket["completed"] is None for bucket in metrics["buckets"])
 
 
-def test_every_tool_answers_alike_over_http_within_six_requests(system):
+def test_every_tool_answers_alike_over_http_within_the_stated_requests(system):
     def answers(environment):
         def attempt(tool):
             try:
@@ -158,7 +158,7 @@ def test_every_tool_answers_alike_over_http_within_six_requests(system):
 
     with javascript_endpoint(system.lab) as (url, received):
         assert call_tool(over(url), "diagnose")["complete"]
-        assert len(received) <= 6
+        assert len(received) <= MOST_REQUESTS
         assert answers(over(url)) == answers(system.lab.environment())
 
 

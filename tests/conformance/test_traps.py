@@ -12,7 +12,7 @@ from queue_doctor.settings.load import load_settings
 from queue_doctor.tools import TOOLS, find_tool
 from queue_doctor.tools.tool import Context
 from tests.conformance.checks import evidence, found, proof, systems
-from tests.support.javascript_endpoint import javascript_endpoint, over
+from tests.support.javascript_endpoint import MOST_REQUESTS, javascript_endpoint, over
 from tests.support.lab import Lab, call_tool, eventually, required_arguments
 from tests.support.servers import Standby
 
@@ -327,7 +327,7 @@ def test_every_fact_at_once_fits_an_http_endpoint_with_the_longest_schema_name(l
         system.add("other", lock="a")
     with javascript_endpoint(lab) as (url, received):
         report = call_tool(over(url), "diagnose")
-        assert (report["complete"], len(received) <= 5) == (True, True), report["summary"]
+        assert (report["complete"], len(received) <= MOST_REQUESTS) == (True, True), report["summary"]
         assert [each["id"] for each in report["findings"]] == [each["id"] for each in lab.diagnose()["findings"]]
         for tool in (tool for tool in TOOLS if tool.is_served_by(system.backend) and tool.name != "get_job_logs"):
             assert call_tool(over(url), tool.name, required_arguments(tool, "mail", str(job))).get("complete", True)

@@ -51,7 +51,8 @@ def test_a_queue_that_is_served_only_at_night_has_not_stopped(system):
     system.work("nightly")
     system.backdate("nightly", "5h")
     system.shift(system.add("nightly", 5), "4h")
-    assert seen(system) == []
+    [note] = seen(system, "queue-not-draining nightly")
+    assert (note["severity"], note["evidence"]["kind"]) == ("info", "usual")
 
 
 @systems("completions", rule="backlog-growing")

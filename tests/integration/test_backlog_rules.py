@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.lab import eventually, findings, gaps
 from tests.support.readings import remember
+from tests.support.timeouts import claim_size
 
 
 def waiting(lab, boss, queue, count, interval, **options):
@@ -32,10 +33,11 @@ def test_waiting_that_is_normal_is_no_warning(each_lab):
     waiting(each_lab, boss, "nightly", 2, "19 hours")
     boss.complete_jobs("moving", 1)
     waiting(each_lab, boss, "moving", 2, "30 minutes")
-    waiting(each_lab, boss, "bulk", 3, "5 hours")
+    waiting(each_lab, boss, "bulk", 3, "90 minutes")
     boss.fetch("bulk")
     report = each_lab.diagnose()
-    assert [(finding["queues"], finding["severity"]) for finding in report["findings"]] == [(["bulk"], "info")]
+    kinds = {(*finding["queues"], finding["evidence"]["kind"]) for finding in report["findings"]}
+    assert (report["status"], kinds) == ("healthy", {("bulk", "behind"), ("nightly", "usual")})
 
 
 def test_a_long_history_is_sampled_without_claiming_a_time(lab):
@@ -43,6 +45,12 @@ def test_a_long_history_is_sampled_without_claiming_a_time(lab):
     boss.complete_jobs("mail", 300)
     lab.backdate("mail", "3 hours")
     waiting(lab, boss, "mail", 1, "2 hours")
+    assert lab.only_finding("queue-not-draining")["evidence"]["lastTakenAt"]
+    lab.sql(
+        "INSERT INTO pgboss.job (name, state, started_on, completed_on) SELECT name, state, started_on, "
+        "completed_on FROM pgboss.job, generate_series(1, 9) WHERE state = 'completed'"
+    )
+    claim_size(lab, "pgboss.job_common", pages=5000, rows=3000)
     stopped = lab.only_finding("queue-not-draining")
     assert ("for over 1h" in stopped["explanation"], stopped["evidence"]["lastTakenAt"]) == (True, None)
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.javascript_endpoint import javascript_endpoint, over, steady
 from tests.support.lab import call_tool, findings
-from tests.support.reports import story
+from tests.support.reports import story, tree
 from tests.support.servers import fresh_lab
 from tests.systems import bullmq_lab
 from tests.systems.bullmq import HOUR, install
@@ -54,7 +54,9 @@ def send(bull, queue, count, payload):
 )
 def test_a_growing_backlog_says_what_changed(lab, bull, changed, gaps, runs):
     replay(bull, ODD_NAME, gaps=gaps, runs=runs)
-    [growing] = story(lab, "backlog-growing")
+    causes = [("run-time-changed",), ("backlog-growing", "run-time-changed")]
+    *_, growing = report = lab.diagnose()["findings"]
+    assert tree(report) == (causes if changed == "run_time" else [("backlog-growing",)])
     assert growing["evidence"]["changed"] == changed
     assert growing["evidence"]["finishedPerMinute"] == pytest.approx(60 / runs[1], abs=0.2)
 
@@ -228,5 +230,5 @@ def test_every_read_suits_an_endpoint_even_with_the_longest_schema_name(server_u
         send(bull, "pdf", 3, "'x'.repeat(600_000)")
         with javascript_endpoint(lab) as (url, received):
             report = call_tool(over(url), "diagnose")
-            assert (report["complete"], len(report["findings"]), len(received)) == (True, 3, 6)
+            assert (report["complete"], len(report["findings"]), len(received)) == (True, 3, 9)
         assert steady(report) == steady(lab.diagnose())

@@ -219,7 +219,7 @@ def test_a_consumer_that_fails_old_messages_is_still_seen_to_be_reading(lab, bus
     bus.backdate(bus.send("work", 5), "2 hours")
     for _ in range(6):
         bus.fail("work", "boom")
-    assert [each["severity"] for each in findings(lab.diagnose(), "queue-not-draining")] == ["info"]
+    assert [each["evidence"]["kind"] for each in findings(lab.diagnose(), "queue-not-draining")] == ["behind"]
 
 
 @on("older", "newer", "hidden older", "hidden newer")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.javascript_endpoint import javascript_endpoint, over
-from tests.support.lab import call_tool, findings
+from tests.support.lab import call_tool
 from tests.support.reports import commands, report_of, story
 from tests.systems import bullmq, graphile
 from tests.systems.bullmq import HOUR
@@ -271,9 +271,3 @@ def test_what_other_rules_report_is_not_doubled(lab, bull):
     add_each(bull, "blocked", [{"jobId": "account-1", "deduplication": {"id": "one"}}])
     keep_adding(bull, "blocked", [{"deduplication": {"id": "one"}}] * 10)
     assert {each["rule"] for each in report_of(lab)} == {"queue-not-draining", "blocked-key"}
-
-
-def test_pgboss_says_why_it_cannot_tell(lab):
-    lab.start()
-    report = lab.call("diagnose", {"rule": "work-dropped"})
-    assert (findings(report, "work-dropped"), "without any trace" in report["unchecked"][0]["reason"]) == ([], True)

@@ -13,7 +13,7 @@ def test_a_night_of_one_rate_limit_is_one_ended_finding(each_lab):
         UPDATE pgboss.job SET completed_on = now() - interval '3 hours' - n * interval '10 seconds'
         FROM (SELECT id, row_number() OVER () AS n FROM pgboss.job) AS numbered WHERE numbered.id = job.id""")
     storm = each_lab.only_finding("retry-storm")
-    assert (storm["severity"], storm["ongoing"], storm["queues"]) == ("critical", False, ["mail"])
+    assert (storm["severity"], storm["ongoing"], storm["queues"]) == ("warning", False, ["mail"])
     evidence = storm["evidence"]
     assert (evidence["failures"], evidence["dominantShare"], evidence["errorClass"]) == (875, 1, "rate_limit")
     assert [row["count"] for row in each_lab.verified_rows] == [875]

@@ -314,7 +314,7 @@ def test_jobs_behind_another_tasks_running_job_are_blocked_with_or_without_the_p
     worker.add("first", queueName="account:1")
     worker.hold(1, "first")
     worker.add("second", 3, queueName="account:1")
-    worker.backdate("second", "2h")
+    worker.backdate("second", "90 min")
     note = {("queue-not-draining", "second", "info")}
     assert (verdicts(lab), counts(lab, "second")) == (note, {"blocked": 3})
     drop_policies(lab)

@@ -345,7 +345,7 @@ def test_two_readings_tell_a_growing_backlog_from_one_that_shrinks(lab, worker, 
     assert [finding["rule"] for finding in second["findings"]] == (["backlog-growing"] if is_growing else [])
 
 
-def test_with_every_grant_and_fault_it_takes_four_reads_and_answers_alike_over_http(lab, worker):
+def test_with_every_grant_and_fault_it_takes_five_reads_and_answers_alike_over_http(lab, worker):
     show_payloads(lab)
     worker.add_ticks("sync", 20)
     as_if_on_time(lab)
@@ -355,7 +355,7 @@ def test_with_every_grant_and_fault_it_takes_four_reads_and_answers_alike_over_h
     lab.sql(f"DROP INDEX {SCHEMA}.jobs_main_index")
     with javascript_endpoint(lab) as (url, received):
         report = call_tool(over(url), "diagnose", {"limit": 20})
-    assert (report["complete"], len(received)) == (True, 4)
+    assert (report["complete"], len(received)) == (True, 5)
     assert steady(report["findings"]) == steady(lab.call("diagnose", {"limit": 20})["findings"])
     rules = [finding["rule"] for finding in report["findings"] if finding["queues"] == ["pdf"]]
     assert rules == ["oversized-payload", "poison-job", "stuck-jobs", "blocked-key", "queue-not-draining"]

@@ -6,7 +6,7 @@ from queue_doctor.model.callers import Caller
 from queue_doctor.model.patterns import QueuePatterns
 from queue_doctor.tools import TOOLS
 from tests.support.commands import SQL_TOKEN, service
-from tests.support.javascript_endpoint import javascript_endpoint, over, steady
+from tests.support.javascript_endpoint import MOST_REQUESTS, javascript_endpoint, over, steady
 from tests.support.lab import call_tool, gaps, required_arguments
 
 QUEUE = "mail/send"
@@ -35,7 +35,7 @@ def test_every_tool_answers_alike_through_a_javascript_endpoint(each_lab):
     job_id = make_faults(each_lab)
     with javascript_endpoint(each_lab) as (url, received):
         assert call_tool(over(url), "diagnose")["findings"]
-        assert len(received) <= 5
+        assert len(received) <= MOST_REQUESTS
         assert every_answer(over(url), job_id) == every_answer(each_lab.environment(), job_id)
         assert call_tool(over(url), "failed_jobs", {"queue": QUEUE})["total"] == 30
         assert not any(text in json.loads(request.body)["query"] for request in received for text in (QUEUE, job_id))

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.javascript_endpoint import javascript_endpoint, over
+from tests.support.javascript_endpoint import MOST_REQUESTS, javascript_endpoint, over
 from tests.support.lab import call_tool, eventually
 from tests.support.reports import report_of, tree
 from tests.systems.pgboss_scenes import flow_of_work, lose_worker, orphan, send, supervised, waiting
@@ -40,7 +40,8 @@ def test_awkward_but_healthy_queues_are_no_warning(each_lab):
     boss.sendAfter("fleeting", {}, None, 30 * 86400)
     boss.js("await boss.send('fleeting', { blob: 'x'.repeat(900_000) })")
     each_lab.sql("CREATE INDEX ours ON pgboss.job_common (created_on)")
-    assert report_of(each_lab) == []
+    [note] = report_of(each_lab)
+    assert (note["queues"], note["severity"], note["evidence"]["kind"]) == (["bulk"], "info", "recovering")
 
 
 def test_an_old_transaction_blocks_vacuum_and_the_backlog_grows(lab):
@@ -224,5 +225,5 @@ def test_every_closer_look_at_once_fits_an_endpoint(each_lab):
     with javascript_endpoint(each_lab) as (url, received):
         report = call_tool(over(url), "diagnose")
         lengths = [len(json.loads(request.body)["query"]) for request in received]
-    assert (report["complete"], len(lengths) <= 7, max(lengths) < 10_000) == (True, True, True), lengths
+    assert (report["complete"], len(lengths) <= MOST_REQUESTS, max(lengths) < 10_000) == (True, True, True), lengths
     assert [each["id"] for each in report["findings"]] == [each["id"] for each in each_lab.diagnose()["findings"]]

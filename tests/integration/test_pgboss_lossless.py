@@ -323,4 +323,4 @@ def test_a_job_that_has_only_just_expired_does_not_make_its_queue_critical(lab):
     send(boss, "video", 3)
     lab.backdate("video", "121 minutes")
     supervised(lab)
-    assert lab.diagnose()["status"] == "healthy"
+    assert [(each["rule"], each["severity"]) for each in report_of(lab)] == [("queue-not-draining", "warning")]

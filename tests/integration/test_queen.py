@@ -136,7 +136,7 @@ def test_a_partition_that_a_group_never_polled_is_not_its_lag(lab, queen):
 
     queen.push("orders", 7, "3 hours", "polled-by-none")
     finding = lab.only_finding("queue-not-draining")
-    assert (finding["severity"], finding["evidence"]["due"], "group" in finding["evidence"]) == ("info", 7, False)
+    assert (finding["severity"], finding["evidence"]["due"], "group" in finding["evidence"]) == ("warning", 7, False)
     queen.sql("UPDATE log_consumers SET lease_acquired_at = now() - interval '3 hours'")
     assert lab.only_finding("queue-not-draining")["severity"] == "critical"
 

@@ -23,8 +23,9 @@ def test_a_busy_healthy_queue_yields_no_finding(each_lab):
     eventually(lambda: each_lab.call("schedule_status")["schedulers"][0]["running"])
 
     report = each_lab.diagnose()
-    assert (report["status"], report["findings"], gaps(report)) == ("healthy", [], [])
-    assert report["summary"] == "No findings in 4 queues."
+    assert (report["status"], report["findings"]) == ("healthy", [])
+    assert [(entry["rule"], entry["queue"]) for entry in gaps(report)] == [("run-time-changed", "video")]
+    assert report["summary"] == "No findings in 4 queues. 1 check could not be made."
 
 
 def test_the_overview_counts_each_state(each_lab):

@@ -58,8 +58,10 @@ def javascript_endpoint(lab):
         yield f"{url}/api/admin/sql", received
 
 
+MOST_REQUESTS = 10
+"""In one diagnosis, as the manual states."""
 _MOVES_WITH_THE_CLOCK = re.compile(
-    r"checkedAt|.*(Age|age|Wait|late|silent)Seconds|summary|explanation|verify|sql|code|databases|buckets"
+    r"checkedAt|watchedSince|.*(Age|age|Wait|late|silent)Seconds|summary|explanation|verify|sql|code|databases|buckets"
 )
 
 

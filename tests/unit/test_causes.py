@@ -79,7 +79,7 @@ def test_a_root_leads_its_story_and_is_as_severe_as_its_worst_symptom():
         (sourced("lock-contention", [], 3, silence=object()), False),
         (sourced("poison-job", ["sms"], 3), False),
         (sourced("poison-job", ["mail"], 3, ongoing=False), False),
-        (sourced("stuck-jobs", ["mail"], 3), False),
+        (sourced("stuck-jobs", ["mail"], 3, rules_out=[Effect.TAKES_SLOTS]), False),
     ],
 )
 def test_a_cause_must_reach_the_queue_and_be_known_to_have_begun_first(cause, is_linked):

@@ -6,6 +6,7 @@ import pytest
 from queue_doctor.db.reader import Spent
 from queue_doctor.diagnosis.cost import Cost, Costs
 from queue_doctor.diagnosis.doctor import Examination
+from queue_doctor.diagnosis.history.history import History
 from queue_doctor.metrics.exporter import Exporter
 from queue_doctor.settings.load import load_settings
 from tests.unit.snapshots import NOW
@@ -21,7 +22,9 @@ def test_the_refresher_rests_nineteen_times_as_long_as_a_slow_diagnosis_took(rea
 
     monkeypatch.setattr(asyncio, "sleep", sleep)
     exporter = Exporter(
-        SimpleNamespace(settings=load_settings({}, needs_database=False), databases=[], examine=examine)
+        SimpleNamespace(
+            settings=load_settings({}, needs_database=False), databases=[], examine=examine, history=History(None)
+        )
     )
     with pytest.raises(TimeoutError) as slept:
         asyncio.run(exporter.keep_fresh())

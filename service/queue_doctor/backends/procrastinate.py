@@ -93,12 +93,10 @@ class Procrastinate(Backend):
             ended = f"SELECT job_id FROM {events} WHERE id BETWEEN {ids} AND type::text IN ({_ENDINGS}) AND at < {time}"
             return f"{is_finished} AND job.id IN ({ended})"
 
-        def logged_at(kinds: str) -> str:
-            return f"SELECT max(at) AS at FROM {events}\n  WHERE job_id = job.id AND type::text IN ({kinds})"
-
-        def latest(alias: str, kinds: str) -> dict[str, str]:
-            return {alias: f"LEFT JOIN LATERAL ({logged_at(kinds)}) AS {alias} ON true"}
-
+        # One look-up gives a job's times.
+        kinds = {"created": "'deferred'", "started": "'started'", "ended": _ENDINGS}
+        last_failure = f"SELECT max(at) FROM {events}\n  WHERE job_id = job.id AND type::text IN ({_FAILURES})"
+        times = ",\n  ".join(f"max(at) FILTER (WHERE type::text IN ({each})) AS {name}" for name, each in kinds.items())
         # A job that was retried by hand and failed again has two such events.
         is_last_failure = (
             f" AND (job.attempts = 1 OR NOT EXISTS (SELECT FROM {events} "
@@ -121,9 +119,8 @@ class Procrastinate(Backend):
             dialect="Procrastinate" if layout.schema.has(_JOBS, "worker_id") else "Procrastinate without heartbeats",
             source=f"{jobs} AS job",
             joins={
-                **latest("created", "'deferred'"),
-                **latest("started", "'started'"),
-                **latest("ending", _ENDINGS),
+                "logged": f"LEFT JOIN LATERAL (SELECT {times}\n  FROM {events} "
+                f"WHERE job_id = job.id) AS logged ON true",
                 "worker": f"LEFT JOIN {workers} AS worker ON worker.id = job.worker_id",
                 "head": f"LEFT JOIN ({heads}) AS head ON head.lock = job.lock",
             },
@@ -141,12 +138,12 @@ class Procrastinate(Backend):
                 options="json_build_object('lock', job.lock, 'queueing_lock', job.queueing_lock)",
                 # `attempts` rises when a run ends.
                 attempts="job.attempts + (job.status = 'doing')::int",
-                created_at="created.at",
+                created_at="logged.created",
                 due_at="job.scheduled_at",
-                started_at="started.at",
-                finished_at=f"CASE WHEN {is_finished} THEN ending.at END",
+                started_at="logged.started",
+                finished_at=f"CASE WHEN {is_finished} THEN logged.ended END",
                 has_failed="job.attempts > 0",
-                failed_at=f"CASE WHEN job.attempts > 0 THEN ({logged_at(_FAILURES)}) END",
+                failed_at=f"CASE WHEN job.attempts > 0 THEN ({last_failure}) END",
                 error=f"""'{NO_ERROR_STORED}"' || job.task_name || '".'""",
                 error_label="job.task_name",
                 # A backlog behind a job of its own queue is that queue's to work off, and counts as waiting.
@@ -154,7 +151,7 @@ class Procrastinate(Backend):
                 "  AND coalesce(job.scheduled_at <= now(), true))",
                 worker="job.worker_id::text" if has_workers else None,
                 # A starting worker deletes the rows of dead workers, and leaves their jobs.
-                heartbeat_at="coalesce(worker.last_heartbeat, started.at)" if has_workers else None,
+                heartbeat_at="coalesce(worker.last_heartbeat, logged.started)" if has_workers else None,
                 heartbeat_seconds=str(_HEARTBEAT_SECONDS) if has_workers else None,
                 schedule=schedule if layout.can_read(_TICKS, "task_name") else None,
             ),

@@ -51,7 +51,13 @@ class DueTask:
 
 
 @dataclass(frozen=True)
-class DueTasks(Section):
-    title = "which tasks are waiting"
+class DueJobs(Section):
+    title = "the priorities of the due jobs"
     by_queue: Mapping[str, Sequence[DueTask]]
     """For the deepest backlogs that have waited long. A task comes twice if only some of it has a low priority."""
+
+
+class DueTasks(DueJobs):
+    """The same, in a system whose jobs have tasks."""
+
+    title = "which tasks are waiting"

@@ -90,7 +90,7 @@ def _last_arrival(snapshot: Snapshot, series: Series, counts: Counts) -> float:
     if series.task is None:
         times += [now] * bool(counts.waiting or (counts.active and not own))
     # A job that is being retried may be a new one.
-    return now if counts.retrying > _FEWEST_MISSED else max(*times, *(run.arrived_at for run in series.runs), 0)
+    return now if counts.retrying > _FEWEST_MISSED else max([0, *times, *(run.arrived_at for run in series.runs)])
 
 
 def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | None:

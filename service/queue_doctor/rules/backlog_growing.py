@@ -7,7 +7,7 @@ from queue_doctor.model.effects import Effect
 from queue_doctor.model.keys import HeldKeys
 from queue_doctor.model.queues import ActiveJobs
 from queue_doctor.model.runs import RunningTasks, Runs
-from queue_doctor.model.slices import DueTasks, Slices
+from queue_doctor.model.slices import DueJobs, DueTasks, Slices
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.traffic import RECENT_PERIODS, Traffic
@@ -24,7 +24,7 @@ from queue_doctor.text import prose
 @rule(
     "backlog-growing",
     needs=[Backlogs],
-    uses=[Traffic, ActiveJobs, HeldKeys, Runs, Usuals, RunningTasks, DueTasks, Slices],
+    uses=[Traffic, ActiveJobs, HeldKeys, Runs, Usuals, RunningTasks, DueJobs, DueTasks, Slices],
     causes=[Effect.OUTRUNS_WORKERS, Effect.DELAYS_JOBS],
     explained_by=[Effect.KILLS_WORKERS, Effect.CROWDS_OUT, Effect.SLOWS_JOBS, Effect.TAKES_SLOTS, Effect.WASTES_RUNS],
     tolerated_lag_seconds=60,

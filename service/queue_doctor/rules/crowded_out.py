@@ -22,7 +22,7 @@ _LISTED = 10
 
 @rule(
     "crowded-out",
-    needs=[Backlogs, DueTasks],
+    needs=[DueTasks, Backlogs],
     uses=[Runs, Usuals, ActiveJobs, Traffic],
     causes=[Effect.CROWDS_OUT],
     explained_by=[Effect.SLOWS_JOBS],

@@ -39,6 +39,7 @@ _FEWEST_JOBS, _FEWEST_IF_UNHEARD_OF = 5, 3
 _MOST_JOBS = 0.5
 _EARLIER_DAYS = timedelta(days=2)
 _MARGIN = timedelta(minutes=1)
+_BESIDE = 120
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,11 @@ def _nothing_succeeds(snapshot: Snapshot, series: Series, failing: Sequence[Fail
     if not own or len(times) < _fewest(series.thresholds, _FEWEST_IF_UNHEARD_OF if is_rare else _FEWEST_JOBS):
         return None
     last_at, span = max(each.last_failed_at for each in own), times[-1] - times[0]
-    if span < series.thresholds.not_draining_after_seconds or (
-        usual and (usual.failed_share or 0) ** len(times) > 1e-4
+    is_brief = span < series.thresholds.not_draining_after_seconds
+    if (
+        is_brief
+        or sum(after - before >= 30 for before, after in pairwise(times)) < 2
+        or (usual and (usual.failed_share or 0) ** len(times) > 1e-4)
     ):
         return None
     jobs = (
@@ -182,8 +186,12 @@ def _risen(snapshot: Snapshot, series: Series, failing: Sequence[FailingTask]) -
         if per_hour <= BEYOND_THE_USUAL * usual.most_failed_per_hour and streak.seconds <= HOUR:
             return None
         bar = max(bar, min(BEYOND_THE_USUAL * usual.worst_failed_share, 0.9) * (streak.seconds <= 3 * HOUR))
-    elif streak.seconds < thresholds.not_draining_after_seconds:
-        return None
+    if streak.seconds < thresholds.not_draining_after_seconds:
+        # The edges of a burst are chosen to make its share large, so the minutes beside it count too.
+        start, end = streak.runs[0].finished_at - _BESIDE, streak.runs[-1].finished_at + _BESIDE
+        around = sum(run.weight for run in runs if start <= run.finished_at <= end)
+        if not usual or usual.record_seconds < 3 * HOUR or streak.jobs < thresholds.storm_min_failure_share * around:
+            return None
     fewest = _fewest(thresholds) if has_lasted and usual else thresholds.storm_min_failures
     if streak.jobs < fewest or streak.share < max(bar, thresholds.storm_min_failure_share):
         return None

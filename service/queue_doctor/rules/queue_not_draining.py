@@ -9,7 +9,7 @@ from queue_doctor.model.maintenance import LogRetention
 from queue_doctor.model.queues import ActiveJobs
 from queue_doctor.model.runs import RunningTasks, Runs
 from queue_doctor.model.schedules import Pileups
-from queue_doctor.model.slices import DueTasks, Slices
+from queue_doctor.model.slices import DueJobs, DueTasks, Slices
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.storage import LapsingWork
 from queue_doctor.model.thresholds import Tuning
@@ -33,7 +33,19 @@ _EVER = datetime.min.replace(tzinfo=UTC)
 @rule(
     "queue-not-draining",
     needs=[Backlogs],
-    uses=[ActiveJobs, HeldKeys, Traffic, LapsingWork, LogRetention, Runs, Usuals, RunningTasks, DueTasks, Slices],
+    uses=[
+        ActiveJobs,
+        HeldKeys,
+        Traffic,
+        LapsingWork,
+        LogRetention,
+        Runs,
+        Usuals,
+        RunningTasks,
+        DueJobs,
+        DueTasks,
+        Slices,
+    ],
     causes=[Effect.LEAVES_JOBS_UNTAKEN, Effect.DELAYS_JOBS, Effect.LEAVES_MESSAGES_UNREAD],
     explained_by=[
         Effect.HOLDS_A_KEY,

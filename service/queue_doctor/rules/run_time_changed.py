@@ -6,6 +6,7 @@ from queue_doctor.model import remedies
 from queue_doctor.model.backlog import Backlogs
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.keys import HeldKeys
+from queue_doctor.model.queues import ActiveJobs
 from queue_doctor.model.runs import Run, RunningTasks, Runs
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Tuning
@@ -13,6 +14,7 @@ from queue_doctor.model.usual import HOUR, Usuals
 from queue_doctor.model.verdict import Advice, BlindSpot, CauseHints, Problem, Risk, Severity
 from queue_doctor.rules.shared import shared_keys
 from queue_doctor.rules.shared.rule import rule
+from queue_doctor.rules.shared.stuck import find_stuck
 from queue_doctor.rules.shared.usual import (
     BEYOND_THE_USUAL,
     LongRuns,
@@ -40,7 +42,7 @@ _BEFORE = timedelta(hours=6)
 @rule(
     "run-time-changed",
     needs=[RunningTasks],
-    uses=[Runs, Usuals, Backlogs, HeldKeys],
+    uses=[Runs, Usuals, Backlogs, HeldKeys, ActiveJobs],
     causes=[Effect.SLOWS_JOBS, Effect.TAKES_SLOTS],
     explained_by=[Effect.SLOWS_DATABASE],
     tolerated_lag_seconds=60,
@@ -78,7 +80,8 @@ def run_time_changed(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | B
             judged.add(series[0].queue)
             yield problem
     yield from (_still_running(snapshot, each) for queue, each in long_runs.items() if queue not in judged)
-    for task in snapshot[RunningTasks].tasks:
+    stuck = find_stuck(snapshot, tuning) if snapshot.get(ActiveJobs) else {}
+    for task in (each for each in snapshot[RunningTasks].tasks if each.queue not in stuck):
         age, usual = snapshot.now.timestamp() - task.started_at[0], usual_of_task(snapshot, task.queue, task.task)
         if age > HOUR and (usual is None or usual.longest_run is None):
             why = "there is no record of how long its jobs usually take"

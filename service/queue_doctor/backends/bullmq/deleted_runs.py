@@ -16,12 +16,12 @@ _LATEST_EVENTS = 20
 
 def _ask(question: Question) -> Ask | None:
     runs, plan, selects = question.found[Runs], question.plan, {}
-    failing = {each.queue for each in question.found[FailingTasks].tasks}
+    failing = {each.queue for each in question.found[FailingTasks].tasks if each.count > 2 or each.scheduled_failed_at}
     start, last = plan.window_start.timestamp(), runs.last_completed_at
 
     def has_many_failures(queue: str) -> bool:
         lately = [run.has_failed for run in runs.by_queue.get(queue, ()) if run.finished_at >= start]
-        return not lately or lately[-1] or sum(lately) >= _EVERYDAY_SHARE * len(lately)
+        return all(lately[-2:]) or sum(lately) >= _EVERYDAY_SHARE * len(lately)
 
     if doubtful := sorted(queue for queue in failing if queue not in last or has_many_failures(queue)):
         signs = deletion_signs(question.layout, "wanted.queue", "completed")
@@ -35,7 +35,11 @@ def _ask(question: Question) -> Ask | None:
                 WHERE event = 'completed' AND {job.is_gone(question.layout.name_of, "latest.queue", "latest.id")}) AS at
             FROM unnest({bound(silent)}) AS wanted (queue)
         """
-    return Ask(selects) if selects else None
+    return (
+        Ask(selects, subjects=[*(f"failing {name}" for name in doubtful), *(f"silent {name}" for name in silent)])
+        if selects
+        else None
+    )
 
 
 def _parse(question: Question, answers: Answers) -> Sections:
@@ -51,4 +55,6 @@ def _parse(question: Question, answers: Answers) -> Sections:
     return {Runs: replace(runs, by_task={**runs.by_task, **whole}, without_completions={*deleting, *gone})}
 
 
-DELETED_RUNS = Fact("which completed jobs are deleted", [Runs], _ask, _parse, after=[Runs, FailingTasks])
+DELETED_RUNS = Fact(
+    "which completed jobs are deleted", [Runs], _ask, _parse, after=[Runs, FailingTasks], is_slow_moving=True
+)

@@ -15,7 +15,7 @@ from queue_doctor.model.failures import Failures
 from queue_doctor.model.keys import HeldKey, HeldKeys, Holder
 from queue_doctor.model.maintenance import Maintenance, Sweep
 from queue_doctor.model.queues import ActiveCohort, ActiveJobs, JobCounts, Queue, Queues
-from queue_doctor.model.slices import DueTask, DueTasks
+from queue_doctor.model.slices import DueJobs, DueTask, DueTasks
 from queue_doctor.model.snapshot import Section, Sections
 
 _KEYS_PER_TASK = 100
@@ -148,15 +148,14 @@ def _parse_line(question: Question, answers: Answers) -> Sections:
             oldest_due_at=min((time_of(row["first_at"]) for row in unexcused), default=None),
         )
     taken, failed = (furthest[name] and _place(furthest[name]) for name in ("taken", "failed"))
+    due_jobs = {
+        each.task: [DueTask("", each.due, each.oldest_due_at, bool(each.place and each.place[0] > 0))] for each in work
+    }
     return {
         Line: Line(work, Signs(taken, failed, max(taken_at.values(), default=None))),
         HeldKeys: HeldKeys(keys),
-        DueTasks: DueTasks(
-            {
-                each.task: [DueTask("", each.due, each.oldest_due_at, bool(each.place and each.place[0] > 0))]
-                for each in work
-            }
-        ),
+        DueJobs: DueJobs(due_jobs),
+        DueTasks: DueTasks(due_jobs),
         JobCounts: replace(found[JobCounts], by_queue=counts),
     }
 
@@ -192,7 +191,7 @@ FACTS = (
     Fact("the named queues", [_Locks, Maintenance], _ask_locks, _parse_locks, uses=[ActiveJobs]),
     Fact(
         "the jobs that were just taken",
-        [Line, HeldKeys, DueTasks],
+        [Line, HeldKeys, DueJobs, DueTasks],
         _ask_line,
         _parse_line,
         uses=[JobCounts, ActiveJobs, Failures, _Locks],

@@ -20,7 +20,6 @@ from queue_doctor.backends.pgboss.stored_warnings import WARNINGS
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.sql import epoch
 from queue_doctor.model.backlog import BlockedFlows
-from queue_doctor.model.dropped import DroppedWork
 from queue_doctor.model.maintenance import LibraryWarnings
 from queue_doctor.model.snapshot import Cause, Unavailable
 
@@ -52,11 +51,11 @@ class PgBoss(Backend):
     ungranted_columns = MappingProxyType({SHARED_TABLE: ""})
     job_table = "job"
     payload_columns = ("data", "output", "source_output")
-    gaps = MappingProxyType({DroppedWork: "pg-boss drops a send that a key or a policy forbids without any trace."})
     limitations = (
         "A job keeps only its latest error, and success erases it. Failures are counted once per job, not per attempt.",
         "Only a job's last failure is timed. One that awaits a retry is dated by the start of that attempt.",
         "Finished jobs are deleted after their queue's retention, 7 days by default. Nothing older can be seen.",
+        "A send that a key or a policy forbids leaves no trace, so it shows only as arrivals that fall or stop.",
     )
     verified_versions = VERIFIED_VERSIONS
     verified_against = "pg-boss 11.1.2, 12.27.0 and 12.40.0"

@@ -127,7 +127,9 @@ def columns(layout: Layout) -> Columns:
         batch="concat(started_on, coalesce(completed_on, start_after))",
         is_low_priority="priority < 0",
         # A job does not say who sent it.
-        is_scheduled=f"name IN (SELECT name FROM {layout.name_of('schedule')})",
+        is_scheduled=f"name IN (SELECT name FROM {layout.name_of('schedule')})"
+        if layout.can_read("schedule", "name")
+        else None,
         payload="data",
         output="output",
         dead_letter="dead_letter",

@@ -25,7 +25,7 @@ from queue_doctor.backends.reader.running import REDELIVERIES, RUNNING
 from queue_doctor.backends.reader.runs import PAST_RUNS, RUNS
 from queue_doctor.backends.reader.slices import FAILING_SLICES, WAITING_SLICES
 from queue_doctor.backends.reader.storage import LEFTOVERS, SIZES
-from queue_doctor.backends.reader.tasks import DUE_TASKS, FAILING_TASKS, RUNNING_TASKS
+from queue_doctor.backends.reader.tasks import DUE_JOBS, DUE_TASKS, FAILING_TASKS, RUNNING_TASKS
 from queue_doctor.backends.reader.traffic import TRAFFIC
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.reader import Reader
@@ -43,7 +43,7 @@ _FACTS = (
     *(RUNNING, QUEUES, ERRORS, REDELIVERIES, LONG_FAILURES, COUNTS, SWEEPS),
     *(RUNNING_TASKS, FAILING_TASKS, PAST_RUNS, RUNS, WORKERS),
     *(OLDER_LONG_FAILURES, OLD_FAILURES, OLDER_ERRORS, NEAR_EXPIRY, SIZES, LEFTOVERS),
-    *(COMPLETIONS, BACKLOG, TRAFFIC, KEYS, FLOWS, PILEUPS, DUE_TASKS, FAILING_SLICES, WAITING_SLICES),
+    *(COMPLETIONS, BACKLOG, TRAFFIC, KEYS, FLOWS, PILEUPS, DUE_JOBS, DUE_TASKS, FAILING_SLICES, WAITING_SLICES),
 )
 """The most urgent first, since the last are the ones that a deadline cuts off."""
 _NOT_RECORDED = Unavailable(Cause.UNSUPPORTED, "This installation does not record it, or the role cannot read it.")

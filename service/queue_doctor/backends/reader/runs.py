@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 
 from queue_doctor.backends.declaration import Phase, System
 from queue_doctor.backends.reader.fact import UNSORTABLE, Answers, Ask, Fact, Pool, Question, Size, seconds_between
-from queue_doctor.backends.reader.jobs import jobs_in, without_shortcuts
+from queue_doctor.backends.reader.jobs import jobs_in, of_job, without_shortcuts
 from queue_doctor.db.sql import Row, bound, epoch, rows_as_json, time_of
 from queue_doctor.model.runs import NO_TASK, Run, Runs
 from queue_doctor.model.snapshot import Section, Sections
@@ -35,18 +35,23 @@ class _Past(Section):
     answers: Answers
 
 
+def _dates(system: System) -> str:
+    return f"created_at arrived_at {'started_at' if system.columns.started_at else 'waited_seconds'}"
+
+
 def _columns(system: System) -> str:
-    start = "started_at" if system.columns.started_at else "waited_seconds"
-    return f"home task id is_failed attempts created_at arrived_at {start} finished_at"
+    return "home task id is_failed attempts finished_at " + _dates(system) * (not system.dates_are_looked_up)
 
 
 def _thinned(system: System, jobs: str, most: int, when: str = "true") -> str:
     """A SELECT of one row, in which `tasks` has the runs of each task of a relation, packed as text, and `queues` has
-    each queue's count. Every task gets the same room, so that a rare one is whole beside a busy one."""
+    each queue's count. Only the largest tasks are thinned, so that a rare one is whole beside a busy one."""
     most //= _LOOKED_UP_IS_DEARER if system.dates_are_looked_up else 1
+    # A job that was completed by hand, without a start, says nothing about the workers.
+    was_run = "started_at IS NOT NULL" if system.columns.started_at and not system.dates_are_looked_up else "true"
     task = "task" if system.columns.task else f"'{NO_TASK}'::text"
     # Where each date takes a look-up, only the jobs that are kept get one.
-    is_counted, last_at = when, f"{epoch('max(finished_at) FILTER (WHERE NOT is_failed)')}"
+    is_counted, last_at = when, epoch(f"max(finished_at) FILTER (WHERE NOT is_failed AND {was_run})")
     if system.dates_are_looked_up:
         is_counted, last_at = "true", "NULL::float8"
     wait, ran = "waited_seconds", "NULL::float8"
@@ -56,15 +61,14 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true") -> str:
         round({seconds_between("CASE WHEN attempts > 1 THEN created_at ELSE arrived_at END", "finished_at")}), ',',
         CASE WHEN attempts <= 1 THEN round({wait}) END, ',', round(({ran}) * 1000), ',', attempts, ',', is_failed)"""
     own = f"(TABLE strides)->home->{task}"
+    dates = f", LATERAL {of_job(system, _dates(system), 'kept.id')} AS dated" * system.dates_are_looked_up
     runs = f"""
-        SELECT home AS queue, task, stride, string_agg({packed}, ' ') AS runs FROM (
-            SELECT home, CASE WHEN {own} IS NULL THEN '{NO_TASK}' ELSE {task} END AS task, stride, is_failed, attempts,
-                   created_at, arrived_at, {"started_at" if system.columns.started_at else wait}, finished_at,
-                   {UNSORTABLE} AS hashed
+        SELECT home AS queue, series AS task, stride, string_agg({packed}, ' ') AS runs FROM (
+            SELECT *, CASE WHEN {own} IS NULL THEN '{NO_TASK}' ELSE {task} END AS series, {UNSORTABLE} AS hashed
             FROM {jobs} AS job, LATERAL (
                 SELECT coalesce({own}, (TABLE strides)->home->'{NO_TASK}', '1')::int AS stride) AS thinned
             WHERE {system.id_type.hash_function}(id) % stride = 0 AND {when} OFFSET 0
-        ) AS kept WHERE isfinite(finished_at) GROUP BY 1, 2, 3, hashed
+        ) AS kept{dates} WHERE isfinite(finished_at) AND (is_failed OR {was_run}) GROUP BY 1, 2, 3, hashed
     """
     return f"""
         WITH sizes AS (
@@ -76,8 +80,11 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true") -> str:
         strides AS (
             SELECT jsonb_object_agg(home, tasks) FROM (
                 SELECT home, jsonb_object_agg(task, greatest(1, ceil(jobs / room))) AS tasks
-                FROM sizes, greatest({_FEWEST_PER_TASK}, (SELECT CASE WHEN sum(jobs) <= {most} THEN {most}
-                                     ELSE {most} / count(*) END FROM sizes)) AS room GROUP BY 1) AS queue)
+                FROM sizes, (
+                    SELECT greatest({_FEWEST_PER_TASK}, ({most} - coalesce(sum(jobs) FILTER (WHERE jobs <= even), 0))
+                                    / greatest(1, count(*) FILTER (WHERE jobs > even)), max(even)) AS room
+                    FROM (SELECT jobs, {most} / count(*) OVER () AS even FROM sizes) AS sized) AS shared_out
+                GROUP BY 1) AS queue)
         SELECT {rows_as_json(runs)} AS tasks,
                {rows_as_json("SELECT home AS queue, sum(jobs) AS jobs, max(last_at) AS last_at FROM sizes GROUP BY 1")}
                AS queues

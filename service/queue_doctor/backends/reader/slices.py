@@ -50,7 +50,12 @@ def in_slice(system: System, wanted: Slice) -> str:
 
 
 def _traits(question: Question) -> list[str]:
-    return declared(question.system, " ".join([*_COLUMNS.values(), *["payload"] * question.plan.reads_payloads]))
+    """Empty where the table is too large for the passes that a sample takes."""
+    system, plan = question.system, question.plan
+    if plan.too_slow or system.scan_seconds > plan.statement_seconds:
+        return []
+    reads_payloads = plan.reads_payloads and not question.layout.refused("pg_column_size")
+    return declared(system, " ".join([*_COLUMNS.values(), *["payload"] * reads_payloads]))
 
 
 def _sample(question: Question, jobs: str, order: str = "", more: Sequence[str] = ()) -> str:

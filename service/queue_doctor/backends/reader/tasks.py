@@ -3,12 +3,23 @@
 from queue_doctor.backends.declaration import Phase, System
 from queue_doctor.backends.reader.backlog import deepest_backlogs
 from queue_doctor.backends.reader.errors import failed_since
-from queue_doctor.backends.reader.fact import UNSORTABLE, Answers, Ask, Fact, Pool, Question, Size, by_queue, sample_ids
+from queue_doctor.backends.reader.fact import (
+    UNSORTABLE,
+    Answers,
+    Ask,
+    Fact,
+    Pool,
+    Question,
+    Size,
+    by_queue,
+    no_read,
+    sample_ids,
+)
 from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, of_job
 from queue_doctor.db.sql import bound, epoch, optional_time, time_of
 from queue_doctor.model.queues import JobCounts
 from queue_doctor.model.runs import DEEP_RETRY, NO_TASK, FailingTask, FailingTasks, RunningTask, RunningTasks
-from queue_doctor.model.slices import DueTask, DueTasks
+from queue_doctor.model.slices import DueJobs, DueTask, DueTasks
 from queue_doctor.model.snapshot import Sections
 
 _TASK = f"coalesce(task, '{NO_TASK}')"
@@ -95,7 +106,7 @@ def _parse_due(_question: Question, answers: Answers) -> Sections:
         ]
         for queue, rows in by_queue(answers["due"]).items()
     }
-    return {DueTasks: DueTasks(due)}
+    return {DueJobs: DueJobs(due)}
 
 
 RUNNING_TASKS = Fact(
@@ -106,4 +117,13 @@ RUNNING_TASKS = Fact(
     needs=lambda system: system.columns.started_at,
 )
 FAILING_TASKS = Fact("the failing tasks", [FailingTasks], _ask_failing, _parse_failing)
-DUE_TASKS = Fact("the due tasks", [DueTasks], _ask_due, _parse_due, after=[JobCounts], is_slow_moving=True)
+DUE_JOBS = Fact("the due jobs", [DueJobs], _ask_due, _parse_due, after=[JobCounts], is_slow_moving=True)
+DUE_TASKS = Fact(
+    "the due tasks",
+    [DueTasks],
+    no_read,
+    lambda question, _answers: {DueTasks: DueTasks(question.found[DueJobs].by_queue)},
+    after=[JobCounts],
+    uses=[DueJobs],
+    needs=lambda system: system.columns.task,
+)

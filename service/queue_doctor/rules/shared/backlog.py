@@ -12,7 +12,7 @@ from queue_doctor.model.keys import HeldKey
 from queue_doctor.model.maintenance import LogRetention
 from queue_doctor.model.queues import ActiveCohort, ActiveJobs
 from queue_doctor.model.runs import Runs
-from queue_doctor.model.slices import DueTasks
+from queue_doctor.model.slices import DueJobs
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.verdict import Severity
@@ -30,6 +30,7 @@ LONG = 4
 _HOURS_OF_WORK = 8
 """In the same multiples: when a wait with no usual and no known reason is a warning."""
 _SOON = 2
+_FEW = 10
 _FORGOTTEN_PAUSE_SECONDS = 86_400
 _ABANDONED_SECONDS = 7 * 86_400
 _IF_UNWANTED = "Nothing needs doing, unless this wait has never been intended."
@@ -232,6 +233,8 @@ class BacklogReader:
         kind, state, why = Kind.BEHIND, "is behind", "Work is being taken, but the oldest has not been reached."
         excuse = self._excuse(backlog, waited, patience)
         if is_held_up:
+            if self._tuning.for_queue(backlog.queue).is_set("stuck_after_seconds", "heartbeat_missed_multiplier"):
+                excuse = "The running jobs are within the limits that have been set for them."
             why = (
                 f"Something is running, but nothing new has been taken for {prose.duration(idle)}. Either every worker "
                 "is busy with a long job, or fetches come back empty, as behind a key that is in use."
@@ -255,7 +258,7 @@ class BacklogReader:
         will_clear = seconds is not None and seconds <= (_SOON if is_fault else LONG) * patience and not is_held_up
         # backlog-growing gives the warning for one that is overloaded.
         is_alarm = waited > limit and not (excuse or will_clear or kind is Kind.OVERLOADED)
-        if waited <= LONG * patience and not is_alarm and kind is not Kind.RECOVERING:
+        if waited <= LONG * patience and not is_alarm and (kind is not Kind.RECOVERING or backlog.due < _FEW):
             return None
         severity = Severity.WARNING if is_alarm or (backlog.is_ordered and waited > LONG * patience) else Severity.INFO
         if is_alarm and is_held_up and outlook.changed is Change.LONG_JOBS and min(idle, waited) >= LONG * patience:
@@ -265,7 +268,7 @@ class BacklogReader:
 
     def _excuse(self, backlog: QueueBacklog, waited: float, patience: float) -> str:
         """Why a long wait seems to be planned, if it does."""
-        tasks, runs = self._snapshot.get(DueTasks), self._snapshot.get(Runs)
+        tasks, runs = self._snapshot.get(DueJobs), self._snapshot.get(Runs)
         due = tasks.by_queue.get(backlog.queue, ()) if tasks else ()
         late = [each for each in due if (self._now - each.oldest_due_at).total_seconds() > patience]
         lately = finished_since(runs.by_queue.get(backlog.queue, ()), self._now.timestamp() - patience) if runs else ()

@@ -125,12 +125,12 @@ def end_of_stop(backlog: QueueBacklog, snapshot: Snapshot, patience: float) -> d
     runs, start = snapshot.get(Runs), backlog.oldest_due_at.timestamp()
     if runs is None or backlog.queue in runs.without_completions:
         return None
-    lately = finished_since(runs.by_queue.get(backlog.queue, ()), start)
+    own = runs.by_queue.get(backlog.queue, ())
+    lately = finished_since(own, start)
     # The jobs that were taken first had been due before the one that is oldest now.
-    marks = [
-        min([start, *(run.arrived_at for run in lately)]),
-        *sorted(run.finished_at - (run.ran or 0) for run in lately),
-    ]
+    first_due_at = min([start, *(run.arrived_at for run in lately)])
+    began_at = max(first_due_at, own[-1 - len(lately)].finished_at) if len(own) > len(lately) else first_due_at
+    marks = [began_at, *sorted(run.finished_at - (run.ran or 0) for run in lately)]
     stop, ended_at = max(((after - before, after) for before, after in pairwise(marks)), default=(0, 0))
     longest_run = max((run.ran or 0 for run in lately), default=0)
     is_stop = stop > max(patience, 2 * longest_run, (snapshot.now.timestamp() - start) / 2)

@@ -63,7 +63,9 @@ def _half_retried(snapshot: Snapshot, key: tuple[str, str], error: Error, thresh
         min(run.arrived_at for run in failed) - _BURST.total_seconds(),
     )
     revived = sum(
-        run.weight for run in since if run.attempts > attempts and first <= run.arrived_at <= end < run.finished_at
+        run.weight
+        for run in since
+        if run.attempts > attempts and first <= run.arrived_at <= end + 1 and run.finished_at > end
     )
     jobs = error.count + round(revived)
     is_storm = revived and jobs >= thresholds.storm_min_failures and 2 * error.count > len(failed)
