@@ -17,7 +17,8 @@ Something may be wrong with my job queues. Find the cause with queue-doctor.
 1. Call diagnose. If it fails, or complete is false, call server_info to learn why.
 2. Lead with the root causes: the findings whose causedBy is empty. Tell each one's story, and put its symptoms \
 under it.
-3. Look closer only where it would change the advice: failed_jobs, stuck_jobs, job_detail.
+3. Look closer only where it would change the advice: failed_jobs, stuck_jobs, job_detail. Call timeline for what \
+changed just before it began: a setting, a worker, an action.
 4. For each root cause, tell me what is wrong and since when, the evidence, the recovery steps in order with each \
 one's risk, what to avoid, and how to verify. Quote commands exactly, and leave running them to me.
 5. End with what was unchecked or left out. It is not known to be healthy."""
@@ -25,13 +26,13 @@ one's risk, what to avoid, and how to verify. Quote commands exactly, and leave 
 _MORNING_REPORT = """\
 Write my morning health report on the job queues, with queue-doctor. Change nothing.
 
-Call diagnose and queue_overview, which cover the last 24 hours, and missed_schedules where the queue system has \
-schedules. Then give me, in a page at most:
+Call diagnose, timeline and queue_overview, which cover the last 24 hours, and missed_schedules where the queue \
+system has schedules. Then give me, in a page at most:
 
 1. The status, in one line. If complete is false, say that first.
 2. What needs action today: each ongoing root cause (causedBy is empty) with its story and its safest next step. \
 Name symptoms only under their cause.
-3. What went wrong and has ended (ongoing is false), and any work that it left undone.
+3. What went wrong and has ended, in order, from timeline, and any work that it left undone (ongoing is false).
 4. The longest waits, the most failures, and missed schedules. A null count is unknown, not zero.
 5. What was unchecked, silenced or left out. It is not known to be healthy.
 

@@ -18,6 +18,14 @@ def render_info(info: ServerInfo, terminal: Terminal) -> None:
     for source in info.sources:
         _render_source(source, terminal)
     terminal.blank()
+    terminal.say(f"History: {info.history.file or 'in memory'}", style="bold")
+    if info.history.problem:
+        _item(terminal, "PROBLEM", info.history.problem)
+    elif info.history.file:
+        _item(terminal, "ok", "The file is sound, and can be written.")
+    else:
+        _item(terminal, "note", "It is lost when the process ends. Set QUEUE_DOCTOR_HISTORY to keep it in a file.")
+    terminal.blank()
     terminal.say("Thresholds", style="bold")
     for name, value in info.thresholds.items():
         terminal.say(f"{name} = {value:g}" + (" (overridden)" if name in info.overridden_thresholds else ""), indent=2)

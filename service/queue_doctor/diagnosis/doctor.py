@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any, Self
 
 from queue_doctor.backends.contract import ReadPlan
+from queue_doctor.backends.reader.errors import OLDER_ERRORS
 from queue_doctor.db.reader import Reader, Transport
 from queue_doctor.diagnosis.budget import POLLING_SECONDS, Budget, Polling, take_turn
 from queue_doctor.diagnosis.causes import link_causes
@@ -168,6 +169,11 @@ class Doctor:
             reads_payloads=self.settings.payloads != "hidden",
             open_storms=open_storms,
         )
+        # While a storm's jobs leave the window, an earlier answer would lack those that have just left it.
+        if any(
+            storm.until > plan.now - window - _SLOW_TIER for storm in open_storms if storm.since < plan.now - window
+        ):
+            plan.slow_facts.pop((OLDER_ERRORS.purpose, window), None)
         gaps = {kind: Unavailable(Cause.UNSUPPORTED, reason) for kind, reason in source.backend.gaps.items()}
         earlier_reads = len(source.reader.spent)
         read = await source.installation.read_sections(source.reader, plan)
@@ -244,6 +250,8 @@ class Doctor:
             found = await self._survey(database, in_background, with_vitals=not sections.isdisjoint(VITAL_SIGNS))
             found = found.with_removed()
             judged = []
+            for source in found.sources:
+                self.history.note_clock(source.name, source.catalog.now)
             for source in found.sources:
                 if source_name in (None, source.name):
                     storms = await asyncio.to_thread(self.history.open_storms, source.name)

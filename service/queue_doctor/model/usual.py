@@ -99,6 +99,8 @@ class FailedWork:
     until: datetime
     jobs: int
     """The most that there have been."""
+    subject: Sequence[str] = ()
+    """That of the storm's finding, once it is remembered. A storm can span several errors and queues."""
 
 
 @dataclass(frozen=True)

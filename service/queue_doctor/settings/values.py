@@ -18,6 +18,7 @@ from queue_doctor.rules import find_rule
 from queue_doctor.text import prose
 from queue_doctor_bridge.addresses import check_token_destination, check_url
 
+_SWITCHES = ("true", "false", "yes", "no", "on", "off", "1", "0", "none", "null")
 SHORTEST_TOKEN = 16
 SHORTEST_SQL_TOKEN = 32
 
@@ -94,6 +95,19 @@ def _action_name(name: str) -> str:
     return name
 
 
+def _file_to_keep(value: object) -> Path | None:
+    # An env file that Docker reads keeps its quotes.
+    text = re.sub(r"""^(["'])(.*)\1$""", r"\2", str(value)).strip()
+    if text.lower() in ("", ":memory:", "memory"):
+        return None
+    if text.lower() in _SWITCHES or re.match(r"(?i)file:|[a-z0-9+]+://", text):
+        raise ValueError("must be the path of a file, such as /var/lib/queue-doctor/history.db, or unset for memory")
+    if text.endswith("/"):
+        raise ValueError("names a directory. Add the name of a file, such as history.db")
+    # Path.expanduser raises for a user that does not exist.
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
 def _writable_file(name: str) -> str:
     path = Path(name).absolute()
     is_usable = not path.is_dir() if path.exists() else path.parent.is_dir()
@@ -130,5 +144,4 @@ StreamSelector = Annotated[str, AfterValidator(_stream_selector)]
 ListenAddress = Annotated[Listen, PlainValidator(parse_listen)]
 ThresholdsJson = Annotated[Thresholds, PlainValidator(_thresholds)]
 ExistingFile = Annotated[Path, AfterValidator(_existing_file)]
-# Path.expanduser raises for a user that does not exist.
-FileToKeep = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]  # noqa: PTH111
+FileToKeep = Annotated[Path | None, PlainValidator(_file_to_keep)]

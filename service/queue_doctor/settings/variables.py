@@ -66,7 +66,7 @@ class Settings(BaseModel):
     refresh_seconds: float = Field(default=60, ge=1, le=86_400)
     """How often the diagnosis behind `/metrics` is renewed. After a slow one the pause is longer, so that refreshing
     takes at most 5% of one database core."""
-    history: values.FileToKeep | None = None
+    history: values.FileToKeep = None
     """A file for the [history](history.md), which is otherwise kept in memory and lost at a restart."""
     metrics_open: bool = False
     """Serve `/metrics` without a token. It names queues."""

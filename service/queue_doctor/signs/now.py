@@ -52,8 +52,10 @@ def present_signs(snapshot: Snapshot, queue: str) -> Signs:
 
 
 def usual_signs(usual: Usual) -> Signs:
+    # Without completed jobs, and so without a share of failures, arrivals were not counted.
+    arrivals = None if usual.failed_share is None else usual.arrivals_per_hour
     return Signs(
-        arrivals_per_minute=None if usual.arrivals_per_hour is None else 60 * usual.arrivals_per_hour / HOUR,
+        arrivals_per_minute=60 * arrivals / HOUR if arrivals is not None else None,
         wait_seconds=max(usual.wait, usual.longest_wait, usual.longest_stop),
         run_seconds=usual.run,
         failed_share=usual.failed_share,

@@ -1,3 +1,4 @@
+import asyncio
 import math
 
 from queue_doctor import __version__
@@ -11,12 +12,14 @@ from queue_doctor.model.errors import ReadError
 from queue_doctor.model.thresholds import Thresholds
 from queue_doctor.rules import RULES
 from queue_doctor.text import prose
+from queue_doctor.text.untrusted import printable
 from queue_doctor.tools.arguments import SourceArguments
 from queue_doctor.tools.fitting import fits, largest_that_fits, left_out
 from queue_doctor.tools.server_info_answer import (
     CapabilityInfo,
     DatabaseInfo,
     DiagnosisCost,
+    HistoryInfo,
     IndexInfo,
     Limits,
     ReadCost,
@@ -67,6 +70,10 @@ async def server_info(context: Context, arguments: SourceArguments) -> ServerInf
             statement_timeout_ms=settings.statement_timeout_ms,
             deadline_seconds=settings.deadline_seconds,
             max_rows=settings.max_rows,
+        ),
+        history=HistoryInfo(
+            file=printable(str(settings.history)) if settings.history else None,
+            problem=await asyncio.to_thread(context.doctor.history.store.check),
         ),
     )
     return whole if fits(whole, context.budget) else _shortened(whole, context.budget)

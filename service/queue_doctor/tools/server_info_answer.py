@@ -85,6 +85,13 @@ class Limits(Output):
     max_rows: int
 
 
+class HistoryInfo(Output):
+    file: str | None
+    """Null if the history is kept in memory."""
+    problem: str | None
+    """Why the file is not in use. Diagnosis goes on without it."""
+
+
 class ServerInfo(Output):
     version: str
     ready: bool
@@ -99,4 +106,5 @@ class ServerInfo(Output):
     disabled_rules: list[str]
     payloads: str
     limits: Limits
+    history: HistoryInfo
     left_out: LeftOut = None

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
+from queue_doctor.diagnosis.history.timeline import Question, read_timeline
 from queue_doctor.diagnosis.view import View
 from queue_doctor.model.events import Event, EventKind
 from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Unavailable
@@ -43,15 +44,14 @@ async def timeline(context: Context, arguments: TimelineArguments) -> Timeline:
     """What happened, in order: findings that began, worsened and ended, signs that were far from their usual, changed
     queue settings, workers that came and went, and actions taken here. Use it for "what happened last night?"."""
     doctor, view = context.doctor, View(context.scope, arguments.queue)
-    examination = await doctor.examine(max(arguments.window, DEFAULT_WINDOW), arguments.source)
+    # Only a diagnosis of the default window is recorded, and so brings the history up to date.
+    examination = await doctor.examine(DEFAULT_WINDOW, arguments.source)
+    if arguments.window > DEFAULT_WINDOW:
+        examination = await doctor.examine(arguments.window, arguments.source)
     judgements, start = examination.judgements, examination.now - arguments.window
     view.require_queue((each.snapshot for each in judgements), saw_every_source=not examination.obstacles)
-    found = await asyncio.to_thread(doctor.history.timeline, judgements, start, view, doctor.tuning)
-    events = [
-        each for each in found if each.at >= start and arguments.source in (None, each.source) and _is_shown(each, view)
-    ]
-    kinds = list(EventKind)
-    events.sort(key=lambda each: (max(kinds.index(each.kind), kinds.index(EventKind.ACTION)), -each.at.timestamp()))
+    question = Question(start, arguments.source, view, context.cap(arguments.limit))
+    events, total = await asyncio.to_thread(read_timeline, doctor.history.store, judgements, question, doctor.tuning)
     unread = [
         *(
             Unread(source=each.source, cause=Unavailable.because_of(each.error).cause, reason=str(each.error))
@@ -67,7 +67,7 @@ async def timeline(context: Context, arguments: TimelineArguments) -> Timeline:
             for reason in filter(None, [doctor.history.store.problem])
         ),
     ]
-    watched_since = await asyncio.to_thread(doctor.history.watched_since)
+    watched_since = await asyncio.to_thread(doctor.history.watched_since, arguments.source, examination.now)
 
     def answer_of(count: int) -> Timeline:
         return Timeline(
@@ -76,16 +76,12 @@ async def timeline(context: Context, arguments: TimelineArguments) -> Timeline:
             watched_since=watched_since,
             complete=not unread,
             unchecked=bounded(unread),
-            left_out=left_out({"events": len(events[count:])}, "Pass queue, fewer windowHours or a higher limit."),
+            left_out=left_out(
+                {"events": total - len(events[:count])}, "Pass queue, fewer windowHours or a higher limit."
+            ),
         )
 
     return largest_that_fits(answer_of, context.cap(arguments.limit), context.budget_for(arguments))
-
-
-def _is_shown(event: Event, view: View) -> bool:
-    if view.is_everything:
-        return not event.is_part
-    return view.shows(event.queue) if event.queue else view.scope.is_everything and not event.has_parts
 
 
 def _in_order(events: Sequence[Event]) -> list[TimelineEvent]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -147,7 +148,9 @@ class Tool(Generic[ArgumentsT, ResultT]):
             result = await self.handler(context, checked)
             polling.note_change(context.caller.name)
             if isinstance(result, ActionResult) and not result.dry_run:
-                summary = f'{self.name} by "{prose.name(context.caller.name)}": {result.summary}'
+                # The fields that a summary points to are not kept.
+                outcome = re.sub(r": see \w+\.", ".", result.summary)
+                summary = f'{self.name} by "{prose.name(context.caller.name)}": {outcome}'
                 await asyncio.to_thread(context.doctor.history.note_action, result.source, result.queue, summary)
             return result
         context = replace(context, is_polling=polling.note_call(context.caller.name, self.name, self.usual_calls))

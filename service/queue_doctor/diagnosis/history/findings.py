@@ -1,136 +1,126 @@
-"""Follows each finding from one diagnosis to the next: when it began, grew worse, eased and ended."""
+"""Keeps the findings that have not ended, and the jobs that storms left failed, from one diagnosis to the next."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from sqlite3 import Connection
 
 from queue_doctor.db.sql import time_of
-from queue_doctor.diagnosis.history.events import add_events, by_queue
+from queue_doctor.diagnosis.history.events import add_events
+from queue_doctor.diagnosis.history.lives import Life, Stage, events_between, life_of
 from queue_doctor.diagnosis.judgement import RuleResults, SourcedProblem
-from queue_doctor.diagnosis.stories import without_private_words
-from queue_doctor.model.events import Event, EventKind
+from queue_doctor.model.events import Event
+from queue_doctor.model.snapshot import Cause
 from queue_doctor.model.usual import HOUR, FailedWork
 from queue_doctor.model.verdict import Severity
+from queue_doctor.rules import RULES
+
+_YIELDS_TO = {rule.name: rule.yields_to for rule in RULES}
 
 
-@dataclass(frozen=True)
-class _Open:
-    """A row of the table `findings`."""
-
-    id: str
-    source: str
-    rule: str
-    since: float
-    seen_at: float
-    severity: str
-    worst_severity: str
-    ongoing: bool
-    told: str
+def open_findings(db: Connection, source: str) -> dict[str, Life]:
+    lives = {}
+    for key, rule, seen_at, told in db.execute(
+        "SELECT id, rule, seen_at, told FROM findings WHERE source = ?", [source]
+    ):
+        whole, parts = json.loads(told)
+        lives[key] = Life(key, source, rule, seen_at, Stage(*whole), {name: Stage(*parts[name]) for name in parts})
+    return lives
 
 
-def _open_findings(db: Connection, source: str) -> dict[str, _Open]:
-    return {row[0]: _Open(*row) for row in db.execute("SELECT * FROM findings WHERE source = ?", [source])}
-
-
-def _earlier(known: Mapping[str, _Open], sourced: SourcedProblem, now: datetime) -> _Open | None:
+def _earlier(known: Mapping[str, Life], sourced: SourcedProblem, now: datetime) -> Life | None:
     """After a long time unwatched, a finding with the same id may be another fault."""
     before, since = known.get(sourced.id), sourced.problem.since or now
     is_same = before and (now.timestamp() - before.seen_at <= HOUR or since.timestamp() <= before.seen_at)
     return before if is_same else None
 
 
-def with_starts(db: Connection, judgement: RuleResults) -> RuleResults:
-    known = _open_findings(db, judgement.source.name)
-
+def with_starts(known: Mapping[str, Life], judgement: RuleResults) -> RuleResults:
     def started(sourced: SourcedProblem) -> SourcedProblem:
-        before, since = _earlier(known, sourced, judgement.snapshot.now), sourced.problem.since
-        if before is None or (since and since.timestamp() <= before.since):
+        if (before := _earlier(known, sourced, judgement.snapshot.now)) is None:
             return sourced
-        return replace(sourced, problem=replace(sourced.problem, since=time_of(before.since)))
+        problem = sourced.problem
+        parts = [replace(part, since=_first(part.since, before.by_queue.get(part.queues[0]))) for part in problem.parts]
+        return replace(sourced, problem=replace(problem, since=_first(problem.since, before.whole), parts=parts))
 
     return replace(judgement, problems=[*map(started, judgement.problems)])
 
 
-def _as_row(sourced: SourcedProblem, now: datetime, before: _Open | None = None) -> _Open:
-    problem = without_private_words(sourced.problem)
-    parts = {part.queues[0]: part.summary for part in problem.parts} or dict.fromkeys(problem.queues, problem.summary)
-    worst = min(
-        problem.severity, Severity(before.worst_severity) if before else Severity.INFO, key=lambda each: each.rank
-    )
-    since, told = min(problem.since or now, now).timestamp(), json.dumps([problem.summary, parts])
-    return _Open(
-        sourced.id,
-        sourced.source.name,
-        sourced.rule,
-        since,
-        now.timestamp(),
-        problem.severity,
-        worst,
-        problem.ongoing,
-        told,
-    )
+def _first(since: datetime | None, before: Stage | None) -> datetime | None:
+    return since if before is None or (since and since.timestamp() <= before.since) else time_of(before.since)
 
 
-def _events(row: _Open, kind: EventKind, at: datetime, lead: str) -> Iterator[Event]:
-    summary, parts = json.loads(row.told)
-    whole = Event(at, row.source, kind, f"{lead} {summary}", finding_id=row.id)
-    return by_queue(whole, {queue: f"{lead} {each}" for queue, each in parts.items()})
+def _unsure_rules(judgement: RuleResults) -> set[str]:
+    """Those that may have missed a fault for want of a read. What could not be looked at has not ended."""
+    lacking = {
+        rule.name
+        for rule in RULES
+        for gap in map(judgement.snapshot.gap, rule.uses)
+        if gap and (gap.is_failure or gap.cause is Cause.FAILED)
+    }
+    blind = {
+        rule
+        for rule, spot in judgement.blind_spots
+        if spot.cause is Cause.FAILED
+        or (spot.cause is Cause.DENIED and not spot.is_optional)
+        or (spot.cause is Cause.PENDING and judgement.snapshot.earlier is None)
+    }
+    return {*judgement.not_run, *lacking, *blind}
 
 
-def beginning(sourced: SourcedProblem, now: datetime) -> Iterator[Event]:
-    row = _as_row(sourced, now)
-    lead = f"{row.rule} began ({row.severity}). As seen at {now:%m-%d %H:%M} UTC:"
-    return _events(row, EventKind.FINDING_BEGAN, time_of(row.since), lead)
-
-
-def _changes(sourced: SourcedProblem, row: _Open, before: _Open | None, now: datetime) -> Iterator[Event]:
-    """A note is no incident, so a finding's story begins when it is first a warning."""
-    if row.worst_severity == Severity.INFO:
-        return
-    is_new = before is None or before.worst_severity == Severity.INFO
-    if before is None or is_new:
-        yield from beginning(sourced, now)
-    elif Severity(row.severity).rank < Severity(before.severity).rank or row.ongoing > before.ongoing:
-        yield from _events(row, EventKind.FINDING_WORSENED, now, f"{row.rule} grew worse ({row.severity}):")
-    if not row.ongoing and (is_new or (before and before.ongoing)):
-        at = min(max(sourced.problem.last_sign_at or now, time_of(row.since)), now)
-        yield from _events(row, EventKind.FINDING_EASED, at, f"{row.rule} stopped happening, but is not dealt with:")
-
-
-def note_findings(db: Connection, judgement: RuleResults) -> None:
-    source, now = judgement.source.name, judgement.snapshot.now
-    known, events, rows = _open_findings(db, source), list[Event](), {}
+def _ending(life: Life, judgement: RuleResults) -> str:
+    """A finding also goes when one that says more takes its place."""
     for sourced in judgement.problems:
+        problem = sourced.problem
+        is_heir = sourced.rule in _YIELDS_TO.get(life.rule, ()) or (sourced.rule == life.rule and problem.parts)
+        is_alarm = problem.ongoing and problem.severity is not Severity.INFO
+        if is_heir and is_alarm and life.whole.ongoing and life.by_queue and life.by_queue.keys() <= {*problem.queues}:
+            return f"became part of {'another' if sourced.rule == life.rule else 'a'} {sourced.rule} finding"
+    return "ended"
+
+
+def note_findings(db: Connection, known: Mapping[str, Life], judgement: RuleResults) -> None:
+    now, events, lives = judgement.snapshot.now, list[Event](), {}
+    for sourced in {sourced.id: sourced for sourced in judgement.problems}.values():
         before = _earlier(known, sourced, now)
-        rows[sourced.id] = row = _as_row(sourced, now, before)
-        events += _changes(sourced, row, before, now)
+        lives[sourced.id] = life = life_of(sourced, now, before)
+        if before is None and sourced.id in known:
+            events += events_between(known[sourced.id], None, time_of(life.whole.since))
+        events += events_between(before, life, now)
+    unsure = _unsure_rules(judgement)
     for before in known.values():
-        # What could not be looked at has not ended.
-        if before.id not in rows and before.rule not in judgement.not_run and not judgement.snapshot.failed_reads:
+        if before.id not in lives and before.rule not in unsure:
             db.execute("DELETE FROM findings WHERE id = ?", [before.id])
-            if before.worst_severity != Severity.INFO:
-                lead = f"{before.rule} ended. As last seen at {time_of(before.seen_at):%m-%d %H:%M} UTC:"
-                events += _events(before, EventKind.FINDING_ENDED, now, lead)
-    db.executemany("REPLACE INTO findings VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", [*map(astuple, rows.values())])
+            events += events_between(before, None, now, _ending(before, judgement))
+    rows = [(*life[:4], json.dumps([life.whole, life.by_queue])) for life in lives.values()]
+    db.executemany("REPLACE INTO findings VALUES (?, ?, ?, ?, ?)", rows)
     add_events(db, events)
 
 
 def open_storms(db: Connection, source: str) -> list[FailedWork]:
-    rows = db.execute("SELECT queue, error, since, until, jobs FROM failed_work WHERE source = ?", [source])
-    return [FailedWork(queue, error, time_of(since), time_of(until), jobs) for queue, error, since, until, jobs in rows]
+    rows = db.execute("SELECT queue, error, since, until, jobs, subject FROM failed_work WHERE source = ?", [source])
+    return [
+        FailedWork(queue, error, time_of(since), time_of(until), jobs, json.loads(subject))
+        for queue, error, since, until, jobs, subject in rows
+    ]
 
 
 def note_failed_work(db: Connection, judgement: RuleResults) -> None:
     source = judgement.source.name
-    if "retry-storm" in judgement.not_run or judgement.snapshot.failed_reads:
-        return
     known = {(each.queue, each.error): each for each in open_storms(db, source)}
-    db.execute("DELETE FROM failed_work WHERE source = ?", [source])
+    if "retry-storm" not in _unsure_rules(judgement):
+        db.execute("DELETE FROM failed_work WHERE source = ?", [source])
     for sourced in judgement.problems:
         for work in sourced.problem.failed_work:
             before = known.get((work.queue, work.error), work)
             times = min(work.since, before.since).timestamp(), max(work.until, before.until).timestamp()
-            row = [source, work.queue, work.error, *times, max(work.jobs, before.jobs)]
-            db.execute("REPLACE INTO failed_work VALUES (?, ?, ?, ?, ?, ?)", row)
+            row = [
+                source,
+                work.queue,
+                work.error,
+                *times,
+                max(work.jobs, before.jobs),
+                json.dumps(sourced.problem.subject),
+            ]
+            db.execute("REPLACE INTO failed_work VALUES (?, ?, ?, ?, ?, ?, ?)", row)

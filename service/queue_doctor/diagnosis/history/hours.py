@@ -2,9 +2,11 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from sqlite3 import Connection
 
+from queue_doctor.diagnosis.history.store import Store
 from queue_doctor.model.backlog import Backlogs
 from queue_doctor.model.queues import JobCounts
 from queue_doctor.model.runs import RunningTasks, Runs
@@ -13,7 +15,11 @@ from queue_doctor.model.usual import SUMMED, Hour
 from queue_doctor.rules.shared.backlog import stopped_at
 from queue_doctor.signs.hours import hour_of, hours_of
 from queue_doctor.signs.now import finished_since
+from queue_doctor.signs.usual import WEEK, WEEKS_KEPT
 
+KEPT = WEEKS_KEPT * WEEK + 3
+"""The usual looks a little to either side of this time five weeks ago."""
+_QUEUES_AT_A_TIME = 25
 _MERGE = ", ".join(
     f"{name} = {name} + excluded.{name}" if name in SUMMED else f"{name} = max({name}, excluded.{name})"
     for name in Hour._fields
@@ -37,11 +43,17 @@ def add_hours(db: Connection, ids: Mapping[str, int], names: Sequence[str], snap
     now, running, ages = snapshot.now.timestamp(), snapshot.get(RunningTasks), defaultdict[str, float](float)
     for task in running.tasks if running else ():
         ages[task.queue] = max(ages[task.queue], now - task.started_at[0])
-    rows = []
+    rows, arrivals, first = [], [], hour_of(since)
     for name in names:
         finished = runs.by_queue.get(name, ()) if runs else ()
+        # Where only failures stay, their times say nothing of when jobs arrive.
+        is_whole = runs is not None and name not in runs.without_completions
         if new := [run for run in finished_since(finished, since) if run.finished_at < now]:
-            rows += [(hour, ids[name], *each) for hour, each in hours_of(new).items() if hour >= hour_of(since)]
+            for hour, each in hours_of(new).items():
+                if hour >= first:
+                    rows.append((hour, ids[name], *(each if is_whole else Hour(failed=each.failed))))
+                elif each.arrived and is_whole:
+                    arrivals.append((each.arrived, hour, ids[name]))
         due = [each for each in backlogs.of_queue(name) if not each.group]
         # A pause or a limit is a decision of the moment, and no part of the queue's habits.
         seen = Hour(
@@ -51,16 +63,35 @@ def add_hours(db: Connection, ids: Mapping[str, int], names: Sequence[str], snap
                 (round(now - stopped_at(each).timestamp()) for each in due if not (each.hold or each.running)),
                 default=0,
             ),
-            longest_silence=round(now - finished[-1].finished_at) if finished and not due else 0,
+            longest_silence=round(now - finished[-1].finished_at) if finished and is_whole and not due else 0,
             retrying=counts.by_queue[name].retrying if name in counts.by_queue else 0,
         )
         rows.append((hour_of(now), ids[name], *seen))
     db.executemany(_ADD, rows)
+    db.executemany("UPDATE hours SET arrived = arrived + ? WHERE hour = ? AND queue = ?", arrivals)
 
 
-def read_hours(db: Connection, source: str, hours: Sequence[int]) -> Iterator[tuple[str, dict[int, Hour]]]:
-    """One queue at a time, since all of them together take much memory."""
-    queues = db.execute("SELECT id, name FROM queues WHERE source = ?", [source]).fetchall()
-    select = "SELECT hours.* FROM json_each(?) CROSS JOIN hours WHERE hour = value AND queue = ?"
-    for queue, name in queues:
-        yield name, {row[0]: Hour._make(row[2:]) for row in db.execute(select, [json.dumps(hours), queue])}
+def each_record(
+    store: Store,
+    source: str,
+    others: Iterable[str],
+    hours: Sequence[int],
+    is_wanted: Callable[[str], bool] = lambda _queue: True,
+) -> Iterator[tuple[str, Mapping[int, Hour]]]:
+    """The hours of each queue that is remembered, and then none for each of the others."""
+    ids = store.run(lambda db: queue_ids(db, source, ()))
+    names, wanted = [name for name in ids if is_wanted(name)], json.dumps([*hours])
+    # A few at a time: all together take much memory, and would keep other processes from the file.
+    for first in range(0, len(names), _QUEUES_AT_A_TIME):
+        yield from store.run(partial(_read, source, names[first : first + _QUEUES_AT_A_TIME], wanted))
+    yield from ((name, {}) for name in sorted(others) if name not in ids and is_wanted(name))
+
+
+def _read(source: str, names: Sequence[str], hours: str, db: Connection) -> list[tuple[str, dict[int, Hour]]]:
+    select = """
+        SELECT hours.* FROM queues CROSS JOIN json_each(?) CROSS JOIN hours
+        WHERE source = ? AND name = ? AND hour = value AND queue = queues.id
+    """
+    return [
+        (name, {row[0]: Hour._make(row[2:]) for row in db.execute(select, [hours, source, name])}) for name in names
+    ]

@@ -33,19 +33,17 @@ CREATE TABLE hours (
     PRIMARY KEY (hour, queue)
 ) WITHOUT ROWID;
 
--- The findings that have not ended. `told` is JSON: the summary and queues of the finding, and of each of its parts.
+-- The findings that have not ended. `told` is JSON: the stage of the whole finding, and an object with that of each
+-- queue. A stage is [since, severity, worst severity, ongoing, last sign at, summary].
 CREATE TABLE findings (
     id TEXT PRIMARY KEY,
     source TEXT NOT NULL,
     rule TEXT NOT NULL,
-    since REAL NOT NULL,
     seen_at REAL NOT NULL,
-    severity TEXT NOT NULL,
-    worst_severity TEXT NOT NULL,
-    ongoing INTEGER NOT NULL,
     told TEXT NOT NULL
 );
 
+-- `error` is a digest. `subject` is JSON: what the id of the storm's finding is made from.
 CREATE TABLE failed_work (
     source TEXT NOT NULL,
     queue TEXT NOT NULL,
@@ -53,6 +51,7 @@ CREATE TABLE failed_work (
     since REAL NOT NULL,
     until REAL NOT NULL,
     jobs INTEGER NOT NULL,
+    subject TEXT NOT NULL,
     PRIMARY KEY (source, queue, error)
 );
 

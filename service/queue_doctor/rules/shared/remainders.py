@@ -1,8 +1,10 @@
 """Finds the jobs that a storm left failed, when too few are left to make a storm."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from typing import NamedTuple
 
 from queue_doctor.model import remedies
 from queue_doctor.model.failures import Ending, ErrorClass, ErrorGroup, Failures, OlderFailures
@@ -13,6 +15,7 @@ from queue_doctor.model.usual import FailedWork, OpenStorms
 from queue_doctor.model.verdict import CauseHints, Problem, Severity
 from queue_doctor.rules.shared import shared_keys
 from queue_doctor.rules.shared.failed_work import avoid_for, digest_of_error, first_steps, retry_step
+from queue_doctor.rules.shared.merge_findings import combine
 from queue_doctor.rules.shared.playbooks import PLAYBOOKS
 from queue_doctor.signs.now import finished_since
 from queue_doctor.text import prose
@@ -23,22 +26,50 @@ _MINUTE = timedelta(minutes=1)
 _BURST = timedelta(minutes=30)
 
 
+class _Left(NamedTuple):
+    error: Error
+    storm: FailedWork
+    jobs: int
+
+
 def find_remainders(snapshot: Snapshot, tuning: Tuning, reported: Collection[tuple[str, str]]) -> Iterator[Problem]:
     """`reported` has the queue and the error's digest of the storms that have a finding of their own."""
     older, remembered = snapshot.get(OlderFailures) or OlderFailures({}), snapshot.get(OpenStorms) or OpenStorms()
     known = {(each.queue, each.error): each for each in remembered.storms}
+    still_storming = {queue for queue, _ in reported}
+    by_subject: dict[tuple[str, ...], list[Problem]] = defaultdict(list)
     for queue in sorted({*snapshot[Failures].by_queue, *older.by_queue}):
         groups = [*snapshot[Failures].by_queue.get(queue, ()), *older.by_queue.get(queue, ())]
         thresholds, has_storms = tuning.for_queue(queue), any(name == queue for name, _ in known)
         dead = [
             group for group in groups if group.key and group.ending is Ending.ERROR and group.count > group.retrying
         ]
+        found: dict[tuple[str, ...], list[_Left]] = defaultdict(list)
         # Masking is slow, so errors are told apart only where there can be something to find.
         for error in distinct_errors(each for each in dead if has_storms or each.last_at - each.first_at <= _BURST):
             key = (queue, digest_of_error(error.groups[0]))
             storm = None if key in reported else known.get(key) or _half_retried(snapshot, key, error, thresholds)
             if storm and (left := sum(_failed_during(group, storm) for group in error.groups)):
-                yield _remainder(snapshot, error, groups, replace(storm, jobs=max(left, storm.jobs)), left)
+                # The storm's id is kept, unless a part of it that is still large enough may be using it.
+                is_free = storm.subject and storm.subject[0] not in still_storming
+                subject = tuple(storm.subject) if is_free else (queue, error.fingerprint or "")
+                found[subject].append(_Left(error, replace(storm, jobs=max(left, storm.jobs)), left))
+        for subject, members in found.items():
+            by_subject[subject].append(_remainder(snapshot, subject, members, groups))
+    yield from (parts[0] if len(parts) == 1 else _across_queues(parts) for parts in by_subject.values())
+
+
+def _across_queues(parts: Sequence[Problem]) -> Problem:
+    left = sum(part.jobs_affected for part in parts)
+    return combine(
+        parts,
+        subject=parts[0].subject,
+        clause=f"{len(parts):,} queues had one storm",
+        summary=f"{len(parts):,} queues have {prose.plural(left, 'failed job')} left from one storm.",
+        explanation="Nothing will run these jobs again unless they are retried.",
+        evidence={"failures": left, "errorClass": parts[0].evidence["errorClass"]},
+        figure="failures",
+    )
 
 
 def _failed_during(group: ErrorGroup, storm: FailedWork) -> int:
@@ -72,12 +103,23 @@ def _half_retried(snapshot: Snapshot, key: tuple[str, str], error: Error, thresh
     return FailedWork(*key, error.first_at - _MINUTE, error.last_at + _MINUTE, jobs) if is_storm else None
 
 
-def _remainder(snapshot: Snapshot, error: Error, groups: Sequence[ErrorGroup], storm: FailedWork, left: int) -> Problem:
+def _remainder(
+    snapshot: Snapshot, subject: Sequence[str], members: Sequence[_Left], groups: Sequence[ErrorGroup]
+) -> Problem:
+    error, storms, left = members[0].error, [each.storm for each in members], sum(each.jobs for each in members)
+    if members[1:]:
+        error = Error(subject[-1], [group for each in members for group in each.error.groups], is_family=True)
+    storm = replace(
+        storms[0],
+        since=min(each.since for each in storms),
+        until=max(each.until for each in storms),
+        jobs=max(left, *(each.jobs for each in storms)),
+    )
     queue, playbook, selector = storm.queue, PLAYBOOKS[error.error_class], select_errors(error.groups, groups)
     cause = f'"{error.message}"' if error.error_class is ErrorClass.UNKNOWN else playbook.cause
     of_them = f", of {storm.jobs:,}" * (storm.jobs > left)
     return Problem(
-        subject=[queue, error.fingerprint or ""],
+        subject=subject,
         severity=Severity.WARNING if storm.until > snapshot.window_start else Severity.INFO,
         queues=[queue],
         since=max(storm.since, min(error.first_at, storm.since + _MINUTE)),
@@ -98,9 +140,9 @@ def _remainder(snapshot: Snapshot, error: Error, groups: Sequence[ErrorGroup], s
         ],
         avoid=avoid_for(snapshot, queue, error),
         proof=remedies.Proof(remedies.Topic.ERRORS, queue, storm.since, remedies.ShownError(selector, error.message)),
-        last_sign_at=storm.until,
+        last_sign_at=min(storm.until, error.last_at),
         jobs_affected=left,
-        failed_work=[storm],
+        failed_work=storms,
         hints=CauseHints(
             clause=f"{prose.name(queue)} ran into {playbook.cause}",
             shared_keys=shared_keys.errors(snapshot, queue, error.groups),
