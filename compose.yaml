@@ -64,6 +64,9 @@ services:
       QUEUE_DOCTOR_DATABASE_URL: postgres://queue_doctor:demo-reader@postgres:5432/postgres
       QUEUE_DOCTOR_TOKEN_FILE: /run/secrets/token
       QUEUE_DOCTOR_REFRESH_SECONDS: "15"
+      QUEUE_DOCTOR_HISTORY: /var/lib/queue-doctor/history.db
+    volumes:
+      - history:/var/lib/queue-doctor
     secrets: [token]
     ports: ["127.0.0.1:8642:8642"]
     depends_on:
@@ -80,6 +83,9 @@ services:
     secrets: [token]
     ports: ["127.0.0.1:9090:9090"]
     depends_on: [queue-doctor]
+
+volumes:
+  history:
 
 secrets:
   token:

@@ -2,6 +2,7 @@ import json
 import re
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -19,7 +20,8 @@ def test_the_demo_publishes_its_ports_on_loopback_only(compose):
 
 
 def test_every_file_that_the_demo_mounts_exists(compose):
-    mounted = [volume["source"] for service in compose["services"].values() for volume in service.get("volumes", [])]
+    volumes = [volume for service in compose["services"].values() for volume in service.get("volumes", [])]
+    mounted = [volume["source"] for volume in volumes if volume["type"] == "bind"]
     mounted += [secret["file"] for secret in compose["secrets"].values()]
     assert [path for path in mounted if not Path(path).exists()] == []
 
@@ -36,3 +38,19 @@ def test_the_build_is_sent_what_the_dockerfile_copies_and_nothing_else():
     copied = set(" ".join(lines).split())
     assert copied == set(re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
     assert [name for name in copied if not (ROOT / name).exists()] == []
+
+
+def test_the_demos_history_is_on_a_volume_that_its_user_owns(compose):
+    service, dockerfile = compose["services"]["queue-doctor"], (ROOT / "Dockerfile").read_text()
+    [volume] = service["volumes"]
+    assert (volume["type"], volume.get("read_only", False)) == ("volume", False)
+    assert Path(service["environment"]["QUEUE_DOCTOR_HISTORY"]).parent == Path(volume["target"])
+    [(user, group)] = re.findall(r"^USER (\d+):(\d+)$", dockerfile, re.MULTILINE)
+    assert re.search(rf"^RUN install -d -o {user} -g {group} .*{volume['target']}$", dockerfile, re.MULTILINE)
+
+
+def test_the_wheel_holds_the_historys_schema(tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    [path] = tmp_path.glob("*.whl")
+    with ZipFile(path) as wheel:
+        assert "queue_doctor/diagnosis/history/schema.sql" in wheel.namelist()

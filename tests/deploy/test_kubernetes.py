@@ -44,7 +44,7 @@ def test_a_base_fits_the_kubernetes_schemas(base, tmp_path):
     (tmp_path / "all.yaml").write_text(rendered(base))
     said = run(Path(sys.executable).with_name("kubernetes-validate"), "--strict", tmp_path / "all.yaml")
     # It has no schema for a PodMonitor, and only warns.
-    assert said.count("INFO") == 3, said
+    assert said.count("INFO") == {"deployment": 4, "sidecar": 3}[base], said
 
 
 @each_base
@@ -84,6 +84,26 @@ def test_nothing_about_the_sidecar_can_hold_up_its_pod():
     assert doctor("sidecar")["args"] == ["serve", "--stay-up"]
     assert [key for key in doctor("sidecar") if key.endswith("Probe")] == []
     assert [volume["secret"].get("optional") for volume in spec["volumes"] if "secret" in volume] == [True]
+    assert [volume["emptyDir"] for volume in spec["volumes"] if "secret" not in volume] == [{}, {}]
+
+
+@each_base
+def test_the_history_is_on_a_writable_volume(base):
+    [file] = (Path(each["value"]) for each in doctor(base)["env"] if each["name"] == "QUEUE_DOCTOR_HISTORY")
+    [mount] = (each for each in doctor(base)["volumeMounts"] if Path(each["mountPath"]) == file.parent)
+    assert not mount.get("readOnly")
+    assert mount["name"] in [volume["name"] for volume in pod(base)["spec"]["volumes"]]
+
+
+def test_a_rollout_starts_the_new_pod_beside_the_old_one_on_a_claim_that_both_can_write():
+    template = pod("deployment")
+    assert resource("deployment", "PersistentVolumeClaim")["accessModes"] == ["ReadWriteOnce"]
+    assert resource("deployment", "Deployment")["strategy"] == {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
+    [term] = template["spec"]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert term["topologyKey"] == "kubernetes.io/hostname"
+    # Only a pod that matches its own term may be the first.
+    assert term["labelSelector"]["matchLabels"] == template["metadata"]["labels"]
+    assert template["spec"]["securityContext"]["fsGroup"] == doctor("deployment")["securityContext"]["runAsGroup"]
 
 
 def test_the_component_leaves_other_deployments_and_volumes_alone(tmp_path):

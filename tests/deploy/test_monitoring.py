@@ -4,6 +4,7 @@ import re
 import pytest
 import yaml
 
+from queue_doctor.metrics import catalog
 from tests.deploy.programs import DEPLOY, ROOT, find_promtool, run
 
 ALERTS = DEPLOY / "prometheus/alerts.yml"
@@ -62,3 +63,12 @@ def test_every_metric_in_use_is_one_that_the_service_documents(path):
 def test_prometheus_accepts_the_demos_configuration(promtool):
     # Syntax only: the files that it names are where the container mounts them.
     run(promtool, "check", "config", "--syntax-only", DEPLOY / "compose/prometheus.yml")
+
+
+def test_the_dashboard_shows_each_sign_beside_its_usual_and_the_state_of_the_history():
+    panels = [[target["expr"] for target in panel["targets"]] for panel in json.loads(DASHBOARD.read_text())["panels"]]
+    for metric in catalog.SIGNS.values():
+        [(now, usual)] = (queries for queries in panels if metric.name in queries[0])
+        assert 'reading="now"' in now
+        assert 'reading="usual"' in usual
+    assert catalog.HISTORY_OK.name in metrics_in(DASHBOARD)

@@ -4,6 +4,8 @@ metadata:
   name: queue-doctor
 spec:
   replicas: 1
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       queue-doctor/instance: main
@@ -17,6 +19,20 @@ spec:
       enableServiceLinks: false
       # 5 s for the Service to stop sending requests, and up to 22 s for those in flight.
       terminationGracePeriodSeconds: 30
+      # The history's volume attaches to one node, so in a rollout the new pod must start beside the old. They share
+      # the file until the old one stops. A first pod, with none to join, may go to any node.
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: queue-doctor
+                  queue-doctor/instance: main
+      securityContext:
+        # A new volume belongs to root.
+        fsGroup: 65534
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: queue-doctor
           image: queue-doctor:0.1.0
@@ -29,6 +45,8 @@ spec:
               value: /etc/queue-doctor/database-url
             - name: QUEUE_DOCTOR_TOKEN_FILE
               value: /etc/queue-doctor/token
+            - name: QUEUE_DOCTOR_HISTORY
+              value: /var/lib/queue-doctor/history.db
           ports:
             - name: queue-doctor
               containerPort: 8642
@@ -61,7 +79,12 @@ spec:
             - name: queue-doctor
               mountPath: /etc/queue-doctor
               readOnly: true
+            - name: queue-doctor-history
+              mountPath: /var/lib/queue-doctor
       volumes:
+        - name: queue-doctor-history
+          persistentVolumeClaim:
+            claimName: queue-doctor-history
         - name: queue-doctor
           secret:
             secretName: queue-doctor

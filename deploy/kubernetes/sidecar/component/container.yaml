@@ -15,6 +15,8 @@
         value: /etc/queue-doctor/database-url
       - name: QUEUE_DOCTOR_TOKEN_FILE
         value: /etc/queue-doctor/token
+      - name: QUEUE_DOCTOR_HISTORY
+        value: /var/lib/queue-doctor/history.db
     ports:
       - name: queue-doctor
         containerPort: 8642
@@ -34,6 +36,8 @@
       - name: queue-doctor
         mountPath: /etc/queue-doctor
         readOnly: true
+      - name: queue-doctor-history
+        mountPath: /var/lib/queue-doctor
       # Takes the place of the application's Kubernetes API token.
       - name: queue-doctor-nothing
         mountPath: /var/run/secrets/kubernetes.io/serviceaccount

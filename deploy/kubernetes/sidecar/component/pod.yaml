@@ -16,3 +16,6 @@ spec:
             optional: true
         - name: queue-doctor-nothing
           emptyDir: {}
+        # It keeps the history out of the container's memory. A claim could hold the pod up, and a size limit evict it.
+        - name: queue-doctor-history
+          emptyDir: {}
