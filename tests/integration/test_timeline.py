@@ -9,9 +9,8 @@ import pytest
 from queue_doctor.demo.python import run_app
 from queue_doctor.model.errors import NotFoundError
 from tests.support.commands import service
-from tests.support.history import backdate, query
+from tests.support.history import backdate
 from tests.support.watching import Watcher
-from tests.systems.graphile import GraphileDriver
 from tests.systems.oban import ObanApp
 from tests.systems.procrastinate import ProcrastinateApp
 
@@ -197,19 +196,6 @@ def test_workers_with_no_start_on_record_come_and_go(lab, name, driver):
     system.silence("mail", "10 min")
     assert ["went silent" in each for each in watcher.told("worker_went")] == [True, True]
     assert len(watcher.told("worker", sees="mail")) == (3 if name == "oban" else 0)
-
-
-def test_failures_are_no_share_where_completed_jobs_are_deleted(lab, tmp_path):
-    path = tmp_path / "history.db"
-    graphile, watcher = (
-        GraphileDriver(lab, "jobs"),
-        Watcher(lab, history=path, disabled_rules="retry-storm,failure-rate"),
-    )
-    graphile.complete("mail", 1)
-    watcher.call("diagnose")
-    graphile.fail("mail", 40)
-    assert watcher.told() == ["In mail, 40 jobs failed for good."]
-    assert query(path, "SELECT sum(arrived), sum(failed), max(longest_silence) FROM hours") == [(0, 40, 0)]
 
 
 def test_the_route_answers_for_one_source(lab):

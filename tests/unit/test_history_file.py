@@ -49,7 +49,7 @@ def test_a_file_of_format_1_opens_whole(path):
     assert (storm.queue, storm.jobs) == ("mail", 25)
     [life] = history.store.run(lambda db: findings.open_findings(db, "pgboss")).values()
     assert (life.rule, life.whole.severity, list(life.by_queue)) == ("retry-storm", "warning", ["mail"])
-    remembered = dict(hours.each_record(history.store, "pgboss", (), sorted({row[0] for row in before["hours"]})))
+    remembered = dict(hours.each_record(history.store, "pgboss", None, sorted({row[0] for row in before["hours"]})))
     assert sum(hour.failed for hour in remembered["mail"].values()) == 25
     assert (history.store.problem, contents(path)) == (None, before)
 
@@ -254,7 +254,10 @@ def test_the_setting_can_ask_for_memory(typed):
     assert setting(typed) is None
 
 
-@pytest.mark.parametrize("typed", ["true", "OFF", "1", "sqlite:///data/h.db", "file:h.db", "postgres://db/x", "/data/"])
+@pytest.mark.parametrize(
+    "typed",
+    ["true", "OFF", "1", "sqlite:///data/h.db", "file:h.db", "postgres://db/x", "/data/", "h.db # kept", "h.db\rA=1"],
+)
 def test_what_is_not_the_path_of_a_file_is_refused(typed):
     with pytest.raises(SettingsError, match=r"QUEUE_DOCTOR_HISTORY.*history\.db"):
         setting(typed)

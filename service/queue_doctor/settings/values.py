@@ -102,6 +102,8 @@ def _file_to_keep(value: object) -> Path | None:
         return None
     if text.lower() in _SWITCHES or re.match(r"(?i)file:|[a-z0-9+]+://", text):
         raise ValueError("must be the path of a file, such as /var/lib/queue-doctor/history.db, or unset for memory")
+    if re.search(r"\s#|[\r\n]", text):
+        raise ValueError("has a comment or a line break in it. Give only the path, such as /data/history.db")
     if text.endswith("/"):
         raise ValueError("names a directory. Add the name of a file, such as history.db")
     # Path.expanduser raises for a user that does not exist.

@@ -16,6 +16,7 @@ from queue_doctor.model.usual import HOUR, FailedWork
 from queue_doctor.model.verdict import Severity
 from queue_doctor.rules import RULES
 
+_NOTES_RENEWED_SECONDS = 900
 _YIELDS_TO = {rule.name: rule.yields_to for rule in RULES}
 
 
@@ -42,7 +43,9 @@ def with_starts(known: Mapping[str, Life], judgement: RuleResults) -> RuleResult
             return sourced
         problem = sourced.problem
         parts = [replace(part, since=_first(part.since, before.by_queue.get(part.queues[0]))) for part in problem.parts]
-        return replace(sourced, problem=replace(problem, since=_first(problem.since, before.whole), parts=parts))
+        if (since := _first(problem.since, before.whole)) == problem.since and not parts:
+            return sourced
+        return replace(sourced, problem=replace(problem, since=since, parts=parts))
 
     return replace(judgement, problems=[*map(started, judgement.problems)])
 
@@ -82,15 +85,20 @@ def _ending(life: Life, judgement: RuleResults) -> str:
 
 def note_findings(db: Connection, known: Mapping[str, Life], judgement: RuleResults) -> None:
     now, events, lives = judgement.snapshot.now, list[Event](), {}
-    for sourced in {sourced.id: sourced for sourced in judgement.problems}.values():
+    present = {sourced.id: sourced for sourced in judgement.problems}
+    for sourced in present.values():
         before = _earlier(known, sourced, now)
+        # There can be a note for every queue, and of a note only the start is needed.
+        is_note = before and before.whole.worst_severity == sourced.problem.severity == Severity.INFO
+        if before and is_note and 0 <= now.timestamp() - before.seen_at < _NOTES_RENEWED_SECONDS:
+            continue
         lives[sourced.id] = life = life_of(sourced, now, before)
         if before is None and sourced.id in known:
             events += events_between(known[sourced.id], None, time_of(life.whole.since))
         events += events_between(before, life, now)
     unsure = _unsure_rules(judgement)
     for before in known.values():
-        if before.id not in lives and before.rule not in unsure:
+        if before.id not in present and before.rule not in unsure:
             db.execute("DELETE FROM findings WHERE id = ?", [before.id])
             events += events_between(before, None, now, _ending(before, judgement))
     rows = [(*life[:4], json.dumps([life.whole, life.by_queue])) for life in lives.values()]

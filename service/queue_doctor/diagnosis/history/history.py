@@ -47,7 +47,7 @@ class History:
         if (kept := self._usuals.get(source)) and kept[0] in (settled, basis):
             return kept[1]
         found: dict[tuple[str, str | None], Usual] = {}
-        for queue, remembered in hours.each_record(self.store, source, runs.by_task, hours_that_count(hour_of(now))):
+        for queue, remembered in hours.each_record(self.store, source, runs, hours_that_count(hour_of(now))):
             for task, own in runs.series(queue):
                 finished = () if queue in runs.without_completions else own
                 if usual := usual_of(finished, {} if task else remembered, now):

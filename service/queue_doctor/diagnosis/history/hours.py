@@ -74,24 +74,32 @@ def add_hours(db: Connection, ids: Mapping[str, int], names: Sequence[str], snap
 def each_record(
     store: Store,
     source: str,
-    others: Iterable[str],
+    runs: Runs | None,
     hours: Sequence[int],
     is_wanted: Callable[[str], bool] = lambda _queue: True,
 ) -> Iterator[tuple[str, Mapping[int, Hour]]]:
-    """The hours of each queue that is remembered, and then none for each of the others."""
+    """For each queue that is remembered or has finished jobs, those of the hours that its tables do not show."""
     ids = store.run(lambda db: queue_ids(db, source, ()))
-    names, wanted = [name for name in ids if is_wanted(name)], json.dumps([*hours])
+    names = [name for name in ids if is_wanted(name)]
+
+    def missing(name: str) -> str:
+        own = runs.by_queue.get(name, ()) if runs and name not in runs.without_completions else ()
+        shown = range(hour_of(own[0].finished_at) + 1, hour_of(own[-1].finished_at) + 1) if own else ()
+        return json.dumps([hour for hour in hours if hour not in shown])
+
     # A few at a time: all together take much memory, and would keep other processes from the file.
     for first in range(0, len(names), _QUEUES_AT_A_TIME):
-        yield from store.run(partial(_read, source, names[first : first + _QUEUES_AT_A_TIME], wanted))
-    yield from ((name, {}) for name in sorted(others) if name not in ids and is_wanted(name))
+        wanted = {name: missing(name) for name in names[first : first + _QUEUES_AT_A_TIME]}
+        yield from store.run(partial(_read, source, wanted))
+    yield from ((name, {}) for name in sorted(runs.by_task if runs else ()) if name not in ids and is_wanted(name))
 
 
-def _read(source: str, names: Sequence[str], hours: str, db: Connection) -> list[tuple[str, dict[int, Hour]]]:
+def _read(source: str, wanted: Mapping[str, str], db: Connection) -> list[tuple[str, dict[int, Hour]]]:
     select = """
         SELECT hours.* FROM queues CROSS JOIN json_each(?) CROSS JOIN hours
         WHERE source = ? AND name = ? AND hour = value AND queue = queues.id
     """
     return [
-        (name, {row[0]: Hour._make(row[2:]) for row in db.execute(select, [hours, source, name])}) for name in names
+        (name, {row[0]: Hour._make(row[2:]) for row in db.execute(select, [hours, source, name])})
+        for name, hours in wanted.items()
     ]

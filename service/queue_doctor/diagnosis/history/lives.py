@@ -12,8 +12,8 @@ from queue_doctor.model.events import Event, EventKind
 from queue_doctor.model.verdict import Problem, Severity
 from queue_doctor.text import prose
 
-UNWATCHED_SECONDS = 1200
-"""After a longer gap between two readings, a change cannot be dated by the second."""
+_UNWATCHED_SECONDS = 1200
+_RANKS: Mapping[str, int] = {severity: severity.rank for severity in Severity}
 
 
 class Stage(NamedTuple):
@@ -38,9 +38,11 @@ class Life(NamedTuple):
 
 
 def life_of(sourced: SourcedProblem, now: datetime, before: Life | None = None) -> Life:
+    seen_at = now.timestamp()
+
     def stage(problem: Problem, earlier: Stage | None) -> Stage:
-        since = min(min(problem.since or now, now).timestamp(), earlier.since if earlier else now.timestamp())
-        worst = min(problem.severity, earlier.worst_severity if earlier else Severity.INFO, key=_rank)
+        since = min((problem.since or now).timestamp(), earlier.since if earlier else seen_at)
+        worst = min(problem.severity, earlier.worst_severity if earlier else Severity.INFO, key=_RANKS.__getitem__)
         last_sign_at = max(since, min(problem.last_sign_at or now, now).timestamp())
         summary = (without_private_words(problem) if problem.private_words else problem).summary
         return Stage(since, problem.severity, worst, problem.ongoing, last_sign_at, summary)
@@ -49,7 +51,7 @@ def life_of(sourced: SourcedProblem, now: datetime, before: Life | None = None) 
     parts = {part.queues[0]: part for part in whole.parts} or dict.fromkeys(whole.queues, whole)
     by_queue = {queue: stage(part, before.by_queue.get(queue) if before else None) for queue, part in parts.items()}
     whole_stage = stage(whole, before.whole if before else None)
-    return Life(sourced.id, sourced.source.name, sourced.rule, now.timestamp(), whole_stage, by_queue)
+    return Life(sourced.id, sourced.source.name, sourced.rule, seen_at, whole_stage, by_queue)
 
 
 def events_between(before: Life | None, after: Life | None, now: datetime, ending: str = "ended") -> Iterator[Event]:
@@ -82,7 +84,7 @@ def _changes(
     """A note is no incident, so a finding's story begins when it is first a warning."""
     if before and before.worst_severity == Severity.INFO:
         before = None
-    when = f" at some time after {prose.moment(time_of(seen_at))}" * (now - seen_at > UNWATCHED_SECONDS)
+    when = when_unwatched(seen_at, now)
     if after is None:
         if before:
             yield EventKind.FINDING_ENDED, now, f"{ending}{when}. As last seen: {before.summary}"
@@ -96,11 +98,12 @@ def _changes(
         yield EventKind.FINDING_EASED, after.last_sign_at, f"stopped happening: {after.summary}"
     elif after.ongoing and not before.ongoing:
         yield EventKind.FINDING_WORSENED, now, f"started again{when} ({after.severity}): {after.summary}"
-    elif _rank(after.severity) < _rank(before.severity):
+    elif _RANKS[after.severity] < _RANKS[before.severity]:
         yield EventKind.FINDING_WORSENED, now, f"grew worse{when} ({after.severity}): {after.summary}"
     elif after.ongoing and after.severity != before.severity:
         yield EventKind.FINDING_EASED, now, f"eased{when} ({after.severity}): {after.summary}"
 
 
-def _rank(severity: str) -> int:
-    return Severity(severity).rank
+def when_unwatched(seen_at: float, now: float) -> str:
+    """Led by a space, or empty. After a long gap between two readings, a change cannot be dated by the second."""
+    return f" at some time after {prose.moment(time_of(seen_at))}" if now - seen_at > _UNWATCHED_SECONDS else ""

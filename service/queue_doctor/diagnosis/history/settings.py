@@ -7,9 +7,8 @@ from functools import lru_cache
 from operator import attrgetter
 from sqlite3 import Connection
 
-from queue_doctor.db.sql import time_of
 from queue_doctor.diagnosis.history.events import add_events, has_acted
-from queue_doctor.diagnosis.history.lives import UNWATCHED_SECONDS
+from queue_doctor.diagnosis.history.lives import when_unwatched
 from queue_doctor.model.events import Event, EventKind
 from queue_doctor.model.queues import Queue, Queues
 from queue_doctor.model.snapshot import Snapshot
@@ -58,7 +57,7 @@ def _changes(
     queue: Queue, before: Mapping[str, object], after: Mapping[str, object], now: datetime, seen_at: float
 ) -> Iterator[tuple[datetime, str]]:
     name = prose.name(queue.name)
-    when = f" at some time after {prose.moment(time_of(seen_at))}" * (now.timestamp() - seen_at > UNWATCHED_SECONDS)
+    when = when_unwatched(seen_at, now.timestamp())
     if before["is_paused"] != queue.is_paused:
         at, verb = (queue.paused_at, "paused") if queue.is_paused else (queue.resumed_at, "resumed")
         yield min(at or now, now), f"{name} was {verb}{'' if at else when}."

@@ -109,9 +109,7 @@ def _signs(store: Store, judgement: RuleResults, sieve: _Sieve, tuning: Tuning) 
     source, now, question = judgement.source.name, judgement.snapshot.now, sieve.question
     runs, last = judgement.snapshot.get(Runs), hour_of(now.timestamp())
     wanted = range(max(hour_of(question.start.timestamp()) - WEEK - DAY, last - hours.KEPT), last + 1)
-    for queue, remembered in hours.each_record(
-        store, source, runs.by_task if runs else (), wanted, question.view.shows
-    ):
+    for queue, remembered in hours.each_record(store, source, runs, wanted, question.view.shows):
         own = runs.by_queue.get(queue, ()) if runs and queue not in runs.without_completions else None
         for episode in episodes_of(queue, own, remembered, question.start, now, tuning.for_queue(queue)):
             times = sorted(
