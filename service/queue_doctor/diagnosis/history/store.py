@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from queue_doctor.diagnosis.history.events import copy_actions
 
@@ -33,13 +33,26 @@ class _UnusableError(Exception):
     """Completes "The history file ..."."""
 
 
+class _Stamp(NamedTuple):
+    inode: int
+    commits: int
+    size: int
+    changed_at: int
+
+    def follows(self, earlier: "_Stamp | None") -> bool:
+        """Whether the file is as it was, or has been written through SQLite, by a process that checked it too."""
+        return (
+            earlier is not None and self.inode == earlier.inode and (self == earlier or self.commits > earlier.commits)
+        )
+
+
 class Store:
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.problem: str | None = None
         """Why the file is not in use, if it is not."""
         self._memory: sqlite3.Connection | None = None
-        self._sound_as: object = None
+        self._sound_as: _Stamp | None = None
         """The file's stamp when it was last known to be sound."""
         self._is_due_a_trial = True
         self._logged: str | None = None
@@ -83,18 +96,18 @@ class Store:
         self._memory = None
 
     def _in_file(self, path: Path, work: Callable[[sqlite3.Connection], Result], *, is_trial: bool) -> Result:
-        _check_header(path)
+        stamp = _check_header(path)
         # Opened afresh each time, so that a file which has been replaced or moved away is noticed.
         with closing(_connect(path)) as file:
             if is_trial:
                 _try_writing(file)
             with file:
                 file.execute("BEGIN IMMEDIATE")
-                self._check_contents(file, _stamp(path))
+                self._check_contents(file, stamp)
                 result = work(file)
                 if (has_written := file.total_changes > 0) and self._memory:
                     copy_actions(self._memory, file)
-        self._sound_as = _stamp(path)
+        self._sound_as = _read_header(path)[1]
         if has_written:
             self._drop_memory()
             if self._logged:
@@ -102,7 +115,7 @@ class Store:
             self._logged = None
         return result
 
-    def _check_contents(self, file: sqlite3.Connection, stamp: object) -> None:
+    def _check_contents(self, file: sqlite3.Connection, stamp: _Stamp) -> None:
         """Under the write lock, since another process may be creating the file."""
         [(version, tables)] = file.execute("SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version")
         _check_version(version)
@@ -111,7 +124,7 @@ class Store:
             # By itself, so that the header is on the disk before anything else can be.
             file.commit()
             file.execute("BEGIN IMMEDIATE")
-        elif stamp != self._sound_as and file.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        elif not stamp.follows(self._sound_as) and file.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise _UnusableError(_DAMAGED)
 
     def _set_aside(self, error: Exception) -> None:
@@ -136,26 +149,28 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     return connection
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _read_header(path: Path) -> tuple[bytes, _Stamp]:
+    """Never while SQLite has the file open: closing it here would release SQLite's locks."""
+    with path.open("rb") as file:
+        header, status = file.read(100), path.stat()
+    return header, _Stamp(status.st_ino, int.from_bytes(header[24:28]), status.st_size, status.st_mtime_ns)
 
 
-def _check_header(path: Path) -> None:
+def _check_header(path: Path) -> _Stamp:
     """Without SQLite, which would replay another program's journal into its file, or take one byte for none."""
     if not path.exists():
         path.touch(0o600)
     if not path.is_file():
         raise _UnusableError("is a directory or a device. Give the path of a file, such as history.db in a directory")
-    with path.open("rb") as file:
-        header = file.read(100)
+    header, stamp = _read_header(path)
     if not header:
-        return
+        return stamp
     if not header.startswith(b"SQLite format 3\0") or len(header) < 100:
         raise _UnusableError("is damaged, or is not a history. Move it away to start afresh")
     if header[68:72] != _APPLICATION_ID:
         raise _UnusableError("belongs to another program. Choose another path")
     _check_version(int.from_bytes(header[60:64]))
+    return stamp
 
 
 def _check_version(version: int) -> None:
