@@ -45,9 +45,8 @@ async def timeline(context: Context, arguments: TimelineArguments) -> Timeline:
     queue settings, workers that came and went, and actions taken here. Use it for "what happened last night?"."""
     doctor, view = context.doctor, View(context.scope, arguments.queue)
     # Only a diagnosis of the default window is recorded, and so brings the history up to date.
-    examination = await doctor.examine(DEFAULT_WINDOW, arguments.source)
-    if arguments.window > DEFAULT_WINDOW:
-        examination = await doctor.examine(arguments.window, arguments.source)
+    windows = sorted({DEFAULT_WINDOW, max(arguments.window, DEFAULT_WINDOW)})
+    *_, examination = await asyncio.gather(*(doctor.examine(window, arguments.source) for window in windows))
     judgements, start = examination.judgements, examination.now - arguments.window
     view.require_queue((each.snapshot for each in judgements), saw_every_source=not examination.obstacles)
     question = Question(start, arguments.source, view, context.cap(arguments.limit))
