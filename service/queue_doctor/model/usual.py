@@ -62,6 +62,11 @@ class Usual:
     most_arrivals_per_hour: float = 0
     mean_arrivals_per_hour: float = 0
 
+    completed_per_hour: float = 0
+    """In the busiest hour around this time."""
+    most_at_once: int = 0
+    """Only as many as have been needed, so the workers may have more slots."""
+
     run: float | None = None
     mean_run: float | None = None
     slowest_hourly_run: float = 0

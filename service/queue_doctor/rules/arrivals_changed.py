@@ -1,7 +1,8 @@
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import pairwise
-from statistics import median
+from statistics import median, median_high
 
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
@@ -13,13 +14,23 @@ from queue_doctor.model.usual import HOUR, Usual, Usuals
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
 from queue_doctor.rules.shared.merge_findings import combine
 from queue_doctor.rules.shared.rule import rule
-from queue_doctor.rules.shared.usual import Series, moment_of, series_by_queue, task_evidence
+from queue_doctor.rules.shared.usual import (
+    BEYOND_THE_USUAL,
+    Series,
+    is_clockwork,
+    moment_of,
+    series_by_queue,
+    task_evidence,
+)
 from queue_doctor.signs.now import finished_since
 from queue_doctor.text import prose
 
 _RETIRED = 3 * 86_400
 _FEWEST_JOBS = 4
-_FEWEST_MISSED = 4
+_FEW_RETRIES = 4
+_MANY_MISSED = 14
+"""By chance, so many in a row are missing about once in a million times."""
+_DAY = 24 * HOUR
 _CLOCKWORK_MARGIN, _CHANCE_MARGIN = 2, 3
 _ALL_DAY = 12 * HOUR
 _COUNTABLE = 20
@@ -49,8 +60,9 @@ def arrivals_changed(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
     A queue that keeps up, and each of its tasks, is held against its own [usual](signs.md). The evidence gives the
     `kind`:
 
-    - `stopped`: nothing has arrived for `notDrainingAfterSeconds`, and for three times the longest usual gap, or twice
-      if jobs come like clockwork. After three days it is a note. Queues that fell silent together are one finding.
+    - `stopped`: nothing has arrived for `notDrainingAfterSeconds`, and for longer than the longest usual gap by more
+      than chance explains. Where jobs come like clockwork, twice the gap is enough. After three days it is a note.
+      Queues that fell silent together are one finding.
     - `fell`: in the last hour, `unusualFactor` times fewer arrived than usual, and under half as many as on the
       quietest day.
     - `surged`: for an hour, `unusualFactor` times as many have arrived as in its busiest hour. It is a note, and a
@@ -90,7 +102,7 @@ def _last_arrival(snapshot: Snapshot, series: Series, counts: Counts) -> float:
     if series.task is None:
         times += [now] * bool(counts.waiting or (counts.active and not own))
     # A job that is being retried may be a new one.
-    return now if counts.retrying > _FEWEST_MISSED else max([0, *times, *(run.arrived_at for run in series.runs)])
+    return now if counts.retrying > _FEW_RETRIES else max([0, *times, *(run.arrived_at for run in series.runs)])
 
 
 def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | None:
@@ -100,21 +112,21 @@ def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | No
         return None
     arrivals = sorted(run.arrived_at for run in series.runs)
     gaps = sorted(after - before for before, after in pairwise(arrivals))
-    is_clockwork = gaps[-1 - len(gaps) // 20] <= 1.2 * gaps[len(gaps) // 20] + 1
+    is_regular = is_clockwork(arrivals)
     longest = (
         usual.longest_silence if usual.has_daily_silence else max(usual.longest_silence, gaps[-1 - len(gaps) // 50])
     )
-    if silence <= (_CLOCKWORK_MARGIN if is_clockwork else _CHANCE_MARGIN) * longest:
+    if silence <= (_CLOCKWORK_MARGIN * min(longest, gaps[-1]) if is_regular else BEYOND_THE_USUAL * longest):
         return None
-    if not _is_regular(usual, arrivals, silence, is_clockwork):
+    if not _is_beyond_chance(usual, arrivals, snapshot.now.timestamp(), last, longest):
         return None
     gap = (
         median(gaps) / series.runs[-1].weight
-        if is_clockwork
+        if is_regular
         else HOUR / max(usual.arrivals_per_hour or 0, usual.mean_arrivals_per_hour, 1e-3)
     )
     usually = f"usually one comes every {prose.run_time(gap)}"
-    if usual.has_daily_silence and not is_clockwork and longest > _CHANCE_MARGIN * gap:
+    if usual.has_daily_silence and not is_regular and longest > _CHANCE_MARGIN * gap:
         usually = f"at this time of day the gap is usually under {prose.duration(longest)}"
     about = "about " * (series.runs[-1].weight > 1)
     why = (
@@ -160,15 +172,30 @@ def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | No
     )
 
 
-def _is_regular(usual: Usual, arrivals: Sequence[float], silence: float, is_clockwork: bool) -> bool:
+def _is_beyond_chance(usual: Usual, arrivals: Sequence[float], now: float, last: float, longest: float) -> bool:
     """Whether the record shows that work comes at this time, and not only that some once came."""
-    span = arrivals[-1] - arrivals[0]
-    if span < max(_ALL_DAY / (4 if is_clockwork and len(arrivals) >= _COUNTABLE else 1), min(silence, _RETIRED) / 2):
+    span, silence, is_regular = arrivals[-1] - arrivals[0], now - last, is_clockwork(arrivals)
+    if span < max(_ALL_DAY / (4 if is_regular and len(arrivals) >= _COUNTABLE else 1), min(silence, _RETIRED) / 2):
         return False
-    if span < 2 * _ALL_DAY - HOUR and not is_clockwork:
+    if is_regular:
+        return True
+    if span < _DAY - HOUR:
         # Part of a day shows no rhythm. Only a queue that has never paused is known not to rest.
         return max(after - before for before, after in pairwise(arrivals)) < min(HOUR, silence / _CHANCE_MARGIN)
-    return is_clockwork or usual.has_daily_silence or usual.mean_arrivals_per_hour * silence >= _FEWEST_MISSED * HOUR
+    # Jobs that are sent together are one event.
+    minutes = sorted({at // 60 * 60 for at in arrivals})
+    start = max(last, now - _DAY)
+
+    def missed(days_ago: int) -> int:
+        shifts = (days_ago * _DAY + shift for shift in (-HOUR, 0, HOUR))
+        return min(bisect(minutes, now - shift) - bisect(minutes, start - shift) for shift in shifts)
+
+    earlier = [missed(days) for days in range(1, 8) if arrivals[0] <= start - days * _DAY + HOUR]
+    expected = median_high(earlier) if earlier else len(minutes) * silence / span
+    if silence <= _CHANCE_MARGIN * longest:
+        return expected >= _MANY_MISSED
+    is_batch = usual.has_daily_silence and longest < silence - _ALL_DAY
+    return is_batch or max(expected, len(minutes) * silence / span * (not usual.has_daily_silence)) >= _MANY_MISSED / 2
 
 
 def _all_at_once(parts: Sequence[Problem], snapshot: Snapshot) -> Problem:

@@ -23,6 +23,7 @@ from queue_doctor.rules.shared.usual import (
     BEYOND_THE_USUAL,
     NO_USUAL,
     Series,
+    is_clockwork,
     moment_of,
     name_of,
     slice_evidence,
@@ -77,13 +78,13 @@ def failure_rate(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Blind
     - `nothing_succeeds`: since the last success, five jobs have failed over `notDrainingAfterSeconds` or more. Three
       are enough where failures are rare.
     - `risen`: in some stretch of the window, `stormMinFailureShare` of the jobs failed: `unusualFactor` times the
-      usual, and more than chance or an ordinary day's worst hour explains. With no usual, half of them must. A short
-      stretch needs `stormMinFailures` jobs, and so does one that has ended.
+      usual, and more than chance or an ordinary day's worst hour explains. With no usual, half of them must. It takes
+      five jobs, or ten if it has ended, or `stormMinFailures` if it was shorter than `notDrainingAfterSeconds`.
     - `piling_up`: successes are not on record. Five jobs have failed for good or for the fifth time, mostly with one
       error, and they are a large share of the ids, or come like clockwork, or are `unusualFactor` times as many as on
       earlier days.
-    - `scheduled_run`: the latest run of a schedule failed for good, and none has followed for four times
-      `notDrainingAfterSeconds`.
+    - `scheduled_run`: the latest run of a schedule, or of a job that comes like clockwork, failed for good, and none
+      has followed for four times `notDrainingAfterSeconds`.
 
     It is critical while it goes on, above `stormCriticalFailures` jobs.
 
@@ -178,7 +179,6 @@ def _risen(snapshot: Snapshot, series: Series, failing: Sequence[FailingTask]) -
     streak = worst_streak(runs, lambda run: run.has_failed, 0.1 if usual_share is None else usual_share, snapshot.now)
     if streak is None or not any(series.task in (None, each.task) for each in failing):
         return None
-    has_lasted = streak.ongoing and streak.seconds >= thresholds.not_draining_after_seconds
     bar = _MOST_JOBS
     if usual and usual_share is not None:
         bar = min(thresholds.unusual_factor * usual_share, (1 + usual_share) / 2)
@@ -192,7 +192,9 @@ def _risen(snapshot: Snapshot, series: Series, failing: Sequence[FailingTask]) -
         around = sum(run.weight for run in runs if start <= run.finished_at <= end)
         if not usual or usual.record_seconds < 3 * HOUR or streak.jobs < thresholds.storm_min_failure_share * around:
             return None
-    fewest = _fewest(thresholds) if has_lasted and usual else thresholds.storm_min_failures
+    fewest = thresholds.storm_min_failures
+    if usual and streak.seconds >= thresholds.not_draining_after_seconds:
+        fewest = _fewest(thresholds, _FEWEST_JOBS * (2 if streak.is_outlived else 1))
     if streak.jobs < fewest or streak.share < max(bar, thresholds.storm_min_failure_share):
         return None
     usually = "" if usual_share is None else f", usually {prose.fine_percent(usual_share)}"
@@ -244,7 +246,7 @@ def _piling_up(
         return None
     if share >= thresholds.storm_min_failure_share:
         why = f"By their ids, they are at least {prose.percent(min(1, share))} of the jobs that were added meanwhile."
-    elif gaps[len(gaps) // 8] >= 60 and gaps[-1 - len(gaps) // 8] <= 1.1 * gaps[len(gaps) // 8]:
+    elif is_clockwork(times) and gaps[len(gaps) // 2] >= 60:
         why = f"They were added every {prose.duration(gaps[len(gaps) // 2])}, so it seems that every one fails."
     elif earlier is not None and failing.count >= 2 * _FEWEST_JOBS:
         why = "That is far more than on earlier days."
@@ -270,10 +272,11 @@ def _piling_up(
 def _scheduled_run(
     snapshot: Snapshot, failing: FailingTask, series: Sequence[Series], thresholds: Thresholds
 ) -> _Verdict | None:
-    at = failing.scheduled_failed_at
+    own = next((each for each in series if each.task == failing.task), series[0] if series else None)
+    is_regular = own and len(own.runs) > _FEWEST_IF_UNHEARD_OF and is_clockwork([run.arrived_at for run in own.runs])
+    at = failing.scheduled_failed_at or (failing.last_failed_at if is_regular and failing.failed_for_good else None)
     if at is None or (snapshot.now - at).total_seconds() < 4 * thresholds.not_draining_after_seconds:
         return None
-    own = next((each for each in series if each.task == failing.task), series[0] if series else None)
     if own and any(not run.has_failed for run in finished_since(own.runs, at.timestamp())):
         return None
     return _Verdict(

@@ -88,10 +88,15 @@ def queue_not_draining(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
     | `paused` | A note, and a warning once it has held work for a day |
     | `rate_limited`, `at_concurrency` | A note |
 
-    A queue that is `behind` is a warning at once if its workers are at fault, and will not have caught up within twice
-    `notDrainingAfterSeconds`. After a burst, or for no known reason, it is a note at four times that. It is then a
-    warning if it will not clear in as long again; with no usual, only at eight times. Jobs with a low priority are a
-    note, as long as some of them are taken. The summary says [why it is behind](signs.md#why-a-queue-is-behind).
+    Whether `behind` is a warning depends on [why it is behind](signs.md#why-a-queue-is-behind). With the default of 15
+    minutes, it is:
+
+    - where the workers are at fault: at once, unless it will clear in 30 minutes, and in any case after an hour;
+    - after a burst, with a wait that is far from its usual: after 30 minutes if it will have lasted two hours, and
+      after an hour if new jobs wait behind it;
+    - otherwise: after two hours, unless it will clear within another.
+
+    Jobs with a low priority are a note, as long as some of them are taken.
 
     ## When it stays quiet
     Deferred jobs, retries in backoff, jobs that wait for other jobs, dead-letter queues, and a queue that usually

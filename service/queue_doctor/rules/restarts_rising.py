@@ -16,7 +16,7 @@ from queue_doctor.signs.now import finished_since
 from queue_doctor.text import prose
 
 _FEWEST_JOBS = 8
-_FEWEST_RESTARTS_PER_JOB = 0.25
+_FEWEST_RESTARTS_PER_JOB = 0.15
 _BEFORE = timedelta(hours=6)
 
 
@@ -36,8 +36,8 @@ def restarts_rising(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
     completes, and most customers get their mail twice.
 
     ## When it fires
-    For `notDrainingAfterSeconds` and up to now, the completed jobs of a queue or task have been restarted
-    `unusualFactor` times as often as is [usual](signs.md), at least once in four jobs, and more than in an ordinary
+    For `notDrainingAfterSeconds` and up to the latest, the completed jobs of a queue or task have been restarted
+    `unusualFactor` times as often as is [usual](signs.md), at least once in seven jobs, and more than in an ordinary
     day's worst hour.
 
     ## When it stays quiet
@@ -58,7 +58,7 @@ def _restarted(snapshot: Snapshot, series: Series) -> Problem | None:
     streak = worst_streak(completed, lambda run: run.attempts > many, min(usual.restarts_per_job, 0.1), snapshot.now)
     if (
         not streak
-        or not streak.ongoing
+        or streak.is_outlived
         or streak.sampled < _FEWEST_JOBS
         or streak.seconds < thresholds.not_draining_after_seconds
     ):

@@ -8,6 +8,7 @@ from queue_doctor.model.effects import Effect
 from queue_doctor.model.keys import HeldKeys
 from queue_doctor.model.queues import ActiveJobs
 from queue_doctor.model.runs import Run, RunningTasks, Runs
+from queue_doctor.model.slices import Slices
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.usual import HOUR, Usuals
@@ -42,7 +43,7 @@ _BEFORE = timedelta(hours=6)
 @rule(
     "run-time-changed",
     needs=[RunningTasks],
-    uses=[Runs, Usuals, Backlogs, HeldKeys, ActiveJobs],
+    uses=[Runs, Usuals, Backlogs, HeldKeys, ActiveJobs, Slices],
     causes=[Effect.SLOWS_JOBS, Effect.TAKES_SLOTS],
     explained_by=[Effect.SLOWS_DATABASE],
     tolerated_lag_seconds=60,
@@ -71,14 +72,16 @@ def run_time_changed(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | B
     long_runs = {}
     for each in sorted(find_long_runs(snapshot, tuning), key=lambda each: -each.running.started_at[0]):
         long_runs[each.running.queue] = each
-    judged = set()
+    judged, slices = set(), snapshot.get(Slices)
     for series in series_by_queue(snapshot, tuning):
         problems = (_changed(snapshot, each) for each in series[1:] or series)
         problem = max(filter(None, problems), key=lambda each: (-each.severity.rank, each.jobs_affected), default=None)
         # Where all jobs have slowed down, a long one is no news.
         if problem and (series[0].queue not in long_runs or problem.severity is Severity.WARNING):
             judged.add(series[0].queue)
-            yield problem
+            # A load of another kind of job, in a queue whose jobs have no tasks, slows none of the usual kind.
+            if series[1:] or not slices or series[0].queue not in slices.of_backlogs:
+                yield problem
     yield from (_still_running(snapshot, each) for queue, each in long_runs.items() if queue not in judged)
     stuck = find_stuck(snapshot, tuning) if snapshot.get(ActiveJobs) else {}
     for task in (each for each in snapshot[RunningTasks].tasks if each.queue not in stuck):
@@ -160,19 +163,19 @@ def _changed(snapshot: Snapshot, series: Series) -> Problem | None:
         return None
     timed = [run for run in finished_since(series.runs, snapshot.window_start.timestamp()) if _ran(run) is not None]
     latest = max(finished_since(timed, now - thresholds.not_draining_after_seconds), timed[-_LATEST_RUNS:], key=len)
-    # A job that runs every few hours has had only a few runs since it changed.
-    for runs in (latest, timed[-_FEWEST_RUNS:] if len(timed) < 4 * _LATEST_RUNS else ()):
-        times = sorted(_ran(run) or 0 for run in runs)
-        if not times or (len(times) < _FEWEST_RUNS and usual.mean_arrivals_per_hour * 6 > 1):
+    # A few runs are enough if each of them is longer than any usually is. The fewest are for a job that runs seldom.
+    few = 1 if 12 * usual.mean_arrivals_per_hour < 1 else 2 if 3 * usual.mean_arrivals_per_hour < 1 else _FEWEST_RUNS
+    for runs in (latest, timed[-few:]):
+        if len(times := sorted(_ran(run) or 0 for run in runs)) < few:
             continue
         typical, quick, slow = median(times), times[len(times) // 4], times[-1 - len(times) // 4]
-        bar = BEYOND_THE_USUAL * (usual.slowest_hourly_run if len(times) >= _LATEST_RUNS else usual.longest_run or 0)
-        if (
-            typical >= max(thresholds.unusual_factor * usual.run, usual.run + _NOTABLE_SECONDS, bar)
-            and quick > 2 * usual.run
-        ):
-            return _finished(snapshot, series, timed, usual.run, typical)
-        if usual.run >= _NOTABLE_SECONDS and _INSTANT * slow <= usual.run and len(times) >= _FEWEST_RUNS and usual.days:
+        is_slower = typical >= max(thresholds.unusual_factor * usual.run, usual.run + _NOTABLE_SECONDS)
+        if len(times) >= _LATEST_RUNS:
+            is_slower &= typical >= BEYOND_THE_USUAL * usual.slowest_hourly_run and quick > 2 * usual.run
+        else:
+            is_slower &= times[0] >= BEYOND_THE_USUAL * (usual.longest_run or 0)
+        is_faster = _NOTABLE_SECONDS <= usual.run >= _INSTANT * slow and len(times) >= _LATEST_RUNS and usual.days > 0
+        if is_slower or is_faster:
             return _finished(snapshot, series, timed, usual.run, typical)
     return None
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from queue_doctor.model.runs import Run
 from queue_doctor.model.usual import HOUR, SUMMED, Hour
@@ -90,3 +90,13 @@ def _highest_ages(spans: Iterable[tuple[float, float]]) -> dict[int, float]:
         for hour in range(hour_of(start), last):
             ages[hour] = max(ages[hour], (hour + 1) * HOUR - start)
     return ages
+
+
+def most_at_once(runs: Sequence[Run]) -> int:
+    """How many jobs ran together, leaving out the busiest few starts, as when old and new workers overlap."""
+    # One job can seem to start a moment before the last in its slot has ended.
+    timed = [(run.finished_at - 0.9 * run.ran, run.finished_at) for run in runs if run.ran]
+    changes = sorted([*((start, 1) for start, _ in timed), *((end, -1) for _, end in timed)])
+    running = accumulate(change for _, change in changes)
+    at_starts = sorted(jobs for jobs, (_, change) in zip(running, changes, strict=True) if change > 0)
+    return at_starts[-1 - len(at_starts) // 50] if at_starts else 0

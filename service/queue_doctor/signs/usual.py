@@ -9,7 +9,7 @@ from statistics import median, median_high, median_low
 
 from queue_doctor.model.runs import Run
 from queue_doctor.model.usual import HOUR, Hour, Usual
-from queue_doctor.signs.hours import hour_of, hours_of, typical_run
+from queue_doctor.signs.hours import hour_of, hours_of, most_at_once, typical_run
 
 DAY, WEEK, WEEKS_KEPT = 24, 168, 5
 """The first two are in hours."""
@@ -79,6 +79,8 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
         fewest_arrivals_per_hour=min([*lows, *weekly_lows], default=0),
         most_arrivals_per_hour=max(arrivals, default=0),
         mean_arrivals_per_hour=sum(arrivals) / max(1, len(arrivals)),
+        completed_per_hour=past.at_this_time(attrgetter("completed")),
+        most_at_once=most_at_once([run for run in runs if hour_of(run.finished_at) in base]),
         run=median(typical_runs) if is_timed else None,
         mean_run=median(each.busy / each.timed for each in base.values() if each.timed) if is_timed else None,
         slowest_hourly_run=on_a_bad_day(lambda each: typical_run(each) or 0),

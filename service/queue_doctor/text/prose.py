@@ -80,6 +80,11 @@ def figure(number: float) -> str:
     return f"{number:,.0f}" if number >= 10 else f"{round(number, 4):.2g}"
 
 
+def rate(per_second: float) -> str:
+    """`12 a minute`, or `40 an hour` where that would be under one."""
+    return f"{figure(60 * per_second)} a minute" if 60 * per_second >= 1 else f"{figure(3600 * per_second)} an hour"
+
+
 def fine_percent(share: float) -> str:
     """As `percent`, but a small share is not rounded to nothing."""
     return f"{figure(100 * share)}%" if 0 < share < 0.01 else percent(share)

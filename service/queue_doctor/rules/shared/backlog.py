@@ -1,5 +1,6 @@
 """Says why the due work of one queue, or of one consumer group, is waiting."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +16,15 @@ from queue_doctor.model.runs import Runs
 from queue_doctor.model.slices import DueJobs
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
+from queue_doctor.model.usual import HOUR
 from queue_doctor.model.verdict import Severity
 from queue_doctor.rules.shared.crowding import find_crowding
 from queue_doctor.rules.shared.keys import find_blocked_keys, is_certain
-from queue_doctor.rules.shared.outlook import Change, Outlook, end_of_stop, outlook_of
+from queue_doctor.rules.shared.outlook import Change, Outlook, outlook_of
 from queue_doctor.rules.shared.pace import has_moved_on, trend_of, was_just_resumed
+from queue_doctor.rules.shared.slots import SlotUse, end_of_stop, slot_use
 from queue_doctor.rules.shared.stuck import find_stuck
-from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, NO_USUAL, find_long_runs, usual_for
+from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, NO_USUAL, find_long_runs, moment_of, usual_for
 from queue_doctor.signs.now import finished_since
 from queue_doctor.text import prose
 
@@ -102,7 +105,27 @@ class BacklogReader:
     def is_moving(self, backlog: QueueBacklog) -> bool:
         idle = self._idle_seconds(backlog)
         was_just_served = idle is not None and idle <= self._patience(backlog)
-        return self.running(backlog) > 0 or was_just_served or has_moved_on(backlog, self._snapshot)
+        return (
+            self.running(backlog) > 0
+            or was_just_served
+            or has_moved_on(backlog, self._snapshot)
+            or self._is_between_polls(backlog)
+        )
+
+    def _slot_use(self, backlog: QueueBacklog) -> SlotUse | None:
+        return slot_use(backlog, self._snapshot, self._patience(backlog))
+
+    def _is_between_polls(self, backlog: QueueBacklog) -> bool:
+        """Whether its workers have rested as long before, again and again, while this work was due."""
+        use, idle = self._slot_use(backlog), self._idle_seconds(backlog)
+        return bool(use and idle and use.is_idle and idle <= BEYOND_THE_USUAL * sorted(use.idle_gaps)[-2])
+
+    def _is_slower_than_usual(self, backlog: QueueBacklog) -> bool:
+        """Whether its workers get through less than half of what they usually do at this time."""
+        usual, use = usual_for(self._snapshot, backlog.queue), self._slot_use(backlog)
+        if not usual or not use or use.seconds < self._patience(backlog):
+            return False
+        return 2 * HOUR * use.finished / use.seconds < usual.completed_per_hour and self.outlook(backlog).blames_workers
 
     def seems_abandoned(self, backlog: QueueBacklog) -> bool:
         """Whether a group has left its work for a week, which an outage seldom lasts, while another reads on."""
@@ -145,7 +168,10 @@ class BacklogReader:
             return False
         waited, stopped = ((self._now - at).total_seconds() for at in (backlog.oldest_due_at, stopped_at(backlog)))
         if self.is_moving(backlog):
-            return waited <= BEYOND_THE_USUAL * max(usual.longest_wait, usual.longest_stop)
+            is_as_long = waited <= BEYOND_THE_USUAL * max(usual.longest_wait, usual.longest_stop)
+            arrivals = max(usual.most_arrivals_per_hour, (usual.arrivals_per_hour or 0) * waited / HOUR)
+            is_as_deep = usual.arrivals_per_hour is None or backlog.due <= thresholds.unusual_factor * arrivals
+            return is_as_long and is_as_deep and not self._is_slower_than_usual(backlog)
         return stopped <= BEYOND_THE_USUAL * usual.longest_stop and (
             usual.days > 0 or waited - stopped <= self._patience(backlog)
         )
@@ -156,6 +182,7 @@ class BacklogReader:
             running,
             self._snapshot,
             trend_of(running, self._snapshot),
+            self._slot_use(running),
             long_runs=self._long_runs[backlog.queue],
             is_crowded=backlog.queue in self._crowded,
         )
@@ -229,7 +256,7 @@ class BacklogReader:
     def _behind(self, backlog: QueueBacklog, waited: float, patience: float) -> BacklogState | None:
         trend, outlook = trend_of(backlog, self._snapshot), self.outlook(backlog)
         idle, seconds = self._idle_seconds(backlog) or 0, outlook.seconds_to_drain
-        is_held_up = idle > patience and not has_moved_on(backlog, self._snapshot)
+        is_held_up = idle > patience and self.running(backlog) > 0 and not has_moved_on(backlog, self._snapshot)
         kind, state, why = Kind.BEHIND, "is behind", "Work is being taken, but the oldest has not been reached."
         excuse = self._excuse(backlog, waited, patience)
         if is_held_up:
@@ -245,25 +272,36 @@ class BacklogReader:
                 "is overloaded",
                 "Work is being taken, but it arrives faster than it finishes.",
             )
-        elif seconds is not None and (ended_at := end_of_stop(backlog, self._snapshot, patience)):
+        elif (
+            seconds is not None
+            and (ended_at := end_of_stop(backlog, self._snapshot, patience))
+            and not self._is_slower_than_usual(backlog)
+        ):
             kind, state, excuse = Kind.RECOVERING, "is recovering", "It needs no help while this pace lasts."
-            why = f"It is working off what gathered while nothing was taken, until {prose.moment(ended_at)}."
+            why = f"It is working off what gathered while nothing was taken, until {prose.moment(moment_of(ended_at))}."
             outlook = replace(
                 outlook, changed=Change.UNKNOWN, reason="", evidence={**outlook.evidence, "changed": Change.UNKNOWN}
             )
-        usual = usual_for(self._snapshot, backlog.queue)
-        # A burst that the workers are getting through is given longer than a fault in the workers.
-        is_fault = outlook.changed not in (Change.ARRIVALS, Change.UNKNOWN, Change.KEYS)
-        limit = patience if is_fault else LONG * patience if usual and usual.days else _HOURS_OF_WORK * patience
-        will_clear = seconds is not None and seconds <= (_SOON if is_fault else LONG) * patience and not is_held_up
-        # backlog-growing gives the warning for one that is overloaded.
-        is_alarm = waited > limit and not (excuse or will_clear or kind is Kind.OVERLOADED)
+        usual, thresholds = usual_for(self._snapshot, backlog.queue), self._tuning.for_queue(backlog.queue)
+        has_usual = usual is not None and usual.days > 0
+        is_alarm = not excuse and _has_waited_too_long(
+            waited / patience,
+            math.inf if seconds is None or is_held_up else seconds / patience,
+            is_fault=outlook.blames_workers,
+            is_unusual=has_usual and waited >= thresholds.unusual_factor * (self.usual_wait(backlog) or 0),
+            delays_new_jobs=bool(trend and trend.recent and trend.recent.arrived),
+        )
+        if kind is Kind.OVERLOADED and (
+            backlog.due >= thresholds.backlog_min_jobs or thresholds.is_set("backlog_min_jobs")
+        ):
+            # backlog-growing gives the warning, and says why.
+            is_alarm, outlook = False, replace(outlook, reason="", clearing="")
         if waited <= LONG * patience and not is_alarm and (kind is not Kind.RECOVERING or backlog.due < _FEW):
             return None
         severity = Severity.WARNING if is_alarm or (backlog.is_ordered and waited > LONG * patience) else Severity.INFO
         if is_alarm and is_held_up and outlook.changed is Change.LONG_JOBS and min(idle, waited) >= LONG * patience:
             severity = Severity.CRITICAL
-        remark = excuse or (NO_USUAL if is_alarm and not is_fault and not (usual and usual.days) else "")
+        remark = excuse or (NO_USUAL if is_alarm and not outlook.blames_workers and not has_usual else "")
         return BacklogState(kind, severity, state, f"{why} {remark}".strip(), "Check that it keeps this pace.", outlook)
 
     def _excuse(self, backlog: QueueBacklog, waited: float, patience: float) -> str:
@@ -304,6 +342,18 @@ class BacklogReader:
             why + consumer[backlog.has_consumer] + f" {NO_USUAL}" * (self.usual_wait(backlog) is None),
             "Check that a live process consumes exactly this name, and decide whether the old work is still wanted.",
         )
+
+
+def _has_waited_too_long(
+    waited: float, to_clear: float, *, is_fault: bool, is_unusual: bool, delays_new_jobs: bool
+) -> bool:
+    """For a queue that moves, with its times in multiples of `notDrainingAfterSeconds`. A burst that the workers are
+    getting through is given longer than a fault in the workers."""
+    if is_fault:
+        return to_clear > _SOON or waited > LONG
+    if is_unusual:
+        return waited > _SOON and (waited + to_clear > _HOURS_OF_WORK or (waited > LONG and delays_new_jobs))
+    return waited > _HOURS_OF_WORK and to_clear > LONG
 
 
 def _jobs(cohorts: Sequence[ActiveCohort]) -> int:

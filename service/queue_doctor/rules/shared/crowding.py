@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from queue_doctor.model.backlog import Backlogs, QueueBacklog
+from queue_doctor.model.runs import Runs
 from queue_doctor.model.slices import DueTask, DueTasks
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
+from queue_doctor.model.usual import HOUR
 from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, usual_for
 
 _MOST = 0.6
@@ -32,15 +34,21 @@ def find_crowding(snapshot: Snapshot, tuning: Tuning) -> Iterator[Crowding]:
         due = [each for each in (tasks.by_queue.get(backlog.queue, ()) if tasks else ()) if each.task]
         if not due or backlog.hold or not (backlog.running or _was_just_served(snapshot, tuning, backlog)):
             continue
-        largest, share = max(due, key=lambda each: each.due), None
-        whole, own = usual_for(snapshot, backlog.queue), usual_for(snapshot, backlog.queue, largest.task)
-        if whole and own and whole.mean_arrivals_per_hour:
-            share = own.mean_arrivals_per_hour / whole.mean_arrivals_per_hour
+        largest = max(due, key=lambda each: each.due)
+        share = _earlier_share(snapshot, backlog.queue, largest)
         # A task that is always most of the queue is most of any backlog.
-        is_large = largest.due >= max(_MOST, min(0.95, 2 * (share or 0))) * sum(each.due for each in due)
+        is_large = largest.due >= max(_MOST, min(0.95, 2 * share)) * sum(each.due for each in due)
         others = [each for each in due if each.task != largest.task and _is_late(snapshot, tuning, backlog.queue, each)]
         if is_large and others and largest.due >= tuning.for_queue(backlog.queue).backlog_min_jobs:
             yield Crowding(backlog.queue, largest.task, largest.due, largest.oldest_due_at, others)
+
+
+def _earlier_share(snapshot: Snapshot, queue: str, task: DueTask) -> float:
+    """The task's share of the jobs that had arrived well before those that wait."""
+    runs, end = snapshot.get(Runs), task.oldest_due_at.timestamp() - HOUR
+    tasks = runs.by_task.get(queue, {}) if runs else {}
+    jobs = {name: sum(run.weight for run in own if run.arrived_at < end) for name, own in tasks.items()}
+    return jobs.get(task.task, 0) / (sum(jobs.values()) or 1)
 
 
 def _among_queues(snapshot: Snapshot, tuning: Tuning, backlogs: Sequence[QueueBacklog]) -> Iterator[Crowding]:

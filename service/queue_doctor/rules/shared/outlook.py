@@ -1,28 +1,24 @@
 """Says why a queue that is moving has fallen behind, and when it will have caught up."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from enum import StrEnum
-from itertools import pairwise
 
 from queue_doctor.model.backlog import QueueBacklog
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.keys import HeldKeys
 from queue_doctor.model.remedies import Lever, Tune
-from queue_doctor.model.runs import Runs
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.traffic import RECENT_PERIODS, Period, Traffic
 from queue_doctor.model.usual import HOUR
 from queue_doctor.model.verdict import Advice, Risk
-from queue_doctor.rules.shared.pace import Trend
-from queue_doctor.rules.shared.usual import moment_of, usual_for
-from queue_doctor.signs.now import finished_since
+from queue_doctor.rules.shared.pace import Trend, joined
+from queue_doctor.rules.shared.slots import SlotUse
+from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, usual_for
 from queue_doctor.text import prose
 
 _REAL_CHANGE = 1.3
-_IDLE = 0.3
-"""With fewer jobs than this running on average, while work is due, the workers are not what limits it."""
 _FEWEST_FINISHED = 10
 _MOST = 0.7
 
@@ -85,6 +81,11 @@ class Outlook:
     evidence: Mapping[str, object] = field(default_factory=dict)
 
     @property
+    def blames_workers(self) -> bool:
+        """As opposed to the work that they are given."""
+        return self.changed not in (Change.ARRIVALS, Change.UNKNOWN, Change.KEYS)
+
+    @property
     def advice(self) -> list[Advice]:
         first, second = _WAYS_OUT[self.changed]
         return [Advice(Risk.NONE, first), second]
@@ -95,85 +96,91 @@ class Outlook:
 
 
 def outlook_of(
-    backlog: QueueBacklog, snapshot: Snapshot, trend: Trend | None, *, long_runs: int, is_crowded: bool
+    backlog: QueueBacklog,
+    snapshot: Snapshot,
+    trend: Trend | None,
+    use: SlotUse | None,
+    *,
+    long_runs: int,
+    is_crowded: bool,
 ) -> Outlook:
     """`long_runs` is how many of its running jobs have run for far longer than usual."""
-    changed, reason = Change.UNKNOWN, ""
-    held = snapshot.get(HeldKeys)
+    held, pace = snapshot.get(HeldKeys), _steady_pace(backlog, snapshot, trend)
     keys = [key for key in (held.keys if held else ()) if key.queue == backlog.queue and key.waiting]
     if 2 * long_runs >= backlog.running > 0:
-        changed = Change.LONG_JOBS
-        reason = (
-            f"{long_runs:,} of its {prose.plural(backlog.running, 'running job')} "
-            f"{'has' if long_runs == 1 else 'have'} run far longer than usual."
-        )
+        changed, running = Change.LONG_JOBS, prose.plural(backlog.running, "running job")
+        reason = f"{long_runs:,} of its {running} {'has' if long_runs == 1 else 'have'} run far longer than usual."
     elif (behind_keys := sum(key.waiting for key in keys)) >= _MOST * backlog.due:
-        changed = Change.KEYS
         which = f'the key "{prose.key(keys[0].key)}"' if len(keys) == 1 else f"{len(keys):,} keys"
-        reason = f"{behind_keys:,} of them run one at a time, behind {which}."
+        changed, reason = Change.KEYS, f"{behind_keys:,} of them run one at a time, behind {which}."
     elif is_crowded:
         changed, reason = Change.CROWDING, "One task's jobs fill the workers."
-    elif trend and trend.recent and trend.recent.finished:
-        changed, reason = _what_moved(backlog, snapshot, trend.recent, trend.before)
+    else:
+        changed, reason = _what_moved(backlog, snapshot, trend, pace, use)
     seconds = trend.seconds_to_drain(backlog.due) if trend else None
-    clearing, evidence = _clearing(backlog, trend, seconds, changed)
+    if pace and trend and pace is not trend.recent:
+        net = (pace.finished - pace.arrived) / pace.seconds
+        seconds = backlog.due / net if net > 0 else seconds if pace.arrived >= backlog.due else None
+    clearing, evidence = _clearing(backlog, pace, seconds, changed) if trend else ("", {})
     return Outlook(changed, f" {reason}" * bool(reason), clearing, seconds, {"changed": changed, **evidence})
 
 
-def end_of_stop(backlog: QueueBacklog, snapshot: Snapshot, patience: float) -> datetime | None:
-    """When work was taken again, if most of the oldest job's wait was spent with nothing being taken."""
-    runs, start = snapshot.get(Runs), backlog.oldest_due_at.timestamp()
-    if runs is None or backlog.queue in runs.without_completions:
-        return None
-    own = runs.by_queue.get(backlog.queue, ())
-    lately = finished_since(own, start)
-    # The jobs that were taken first had been due before the one that is oldest now.
-    first_due_at = min([start, *(run.arrived_at for run in lately)])
-    began_at = max(first_due_at, own[-1 - len(lately)].finished_at) if len(own) > len(lately) else first_due_at
-    marks = [began_at, *sorted(run.finished_at - (run.ran or 0) for run in lately)]
-    stop, ended_at = max(((after - before, after) for before, after in pairwise(marks)), default=(0, 0))
-    longest_run = max((run.ran or 0 for run in lately), default=0)
-    is_stop = stop > max(patience, 2 * longest_run, (snapshot.now.timestamp() - start) / 2)
-    return moment_of(ended_at) if is_stop else None
+def _steady_pace(backlog: QueueBacklog, snapshot: Snapshot, trend: Trend | None) -> Period | None:
+    """The trend's recent period or, in a slow queue, as much more of the backlog's life as holds a few runs."""
+    if trend is None or trend.recent is None or trend.recent.finished >= _FEWEST_FINISHED:
+        return trend.recent if trend else None
+    periods, pace = snapshot[Traffic].by_queue[backlog.queue].periods, trend.recent
+    for period in reversed(periods[:-RECENT_PERIODS]):
+        if pace.finished < _FEWEST_FINISHED and period.start >= backlog.oldest_due_at:
+            pace = joined([period, pace])
+    return pace
 
 
-def _what_moved(backlog: QueueBacklog, snapshot: Snapshot, now: Period, before: Period | None) -> tuple[Change, str]:
+def _what_moved(
+    backlog: QueueBacklog, snapshot: Snapshot, trend: Trend | None, pace: Period | None, use: SlotUse | None
+) -> tuple[Change, str]:
     """A queue's load on its slots is arrivals times run time over slots. This gives the one that moved most."""
-    usual, waited = usual_for(snapshot, backlog.queue), (snapshot.now - backlog.oldest_due_at).total_seconds()
-    rate, run, verb = None, None, "usually"
-    if usual and usual.days and usual.arrivals_per_hour is not None:
-        rate, run = max(usual.arrivals_per_hour, usual.mean_arrivals_per_hour) / HOUR, usual.mean_run
+    usual, before = usual_for(snapshot, backlog.queue), trend.before if trend else None
+    rate, run, mean_run, most, then = None, None, None, 0, "usually"
+    if usual and usual.arrivals_per_hour is not None and (usual.days or not before):
+        rate = max(usual.arrivals_per_hour, usual.mean_arrivals_per_hour) / HOUR
+        run, mean_run, most = usual.run, usual.mean_run, usual.most_at_once
     elif before:
-        rate, run = before.arrived / before.seconds, before.busy_seconds and before.busy_seconds / before.finished
-        verb = "before that"
-    # A load that came at once has left no trace in the latest arrivals.
-    arrivals = max(now.arrived / now.seconds, backlog.due / max(waited, now.seconds))
+        rate, then = before.arrived / before.seconds, "before that"
+        run = mean_run = before.busy_seconds and before.busy_seconds / before.finished
     changes = []
     if rate:
-        rose = f"{prose.figure(60 * arrivals)} a minute have arrived, {verb} {prose.figure(60 * rate)}."
-        changes.append((arrivals / rate, Change.ARRIVALS, rose))
-    if not now.busy_seconds:
-        return _largest(changes)
-    run_now, slots = now.busy_seconds / now.finished, now.busy_seconds / now.seconds
-    if rate and run:
-        fewer = f"Fewer jobs run at once: {prose.figure(slots)}, {verb} {prose.figure(rate * run)}."
-        slower = f"A job now takes {prose.run_time(run_now)}, {verb} {prose.run_time(run)}."
-        changes += [(run_now / run, Change.RUN_TIME, slower), (rate * run / slots, Change.CONCURRENCY, fewer)]
-    changed, reason = _largest(changes)
-    periods = snapshot[Traffic].by_queue[backlog.queue].periods[-RECENT_PERIODS:]
-    is_steady = all(period.finished for period in periods) and now.finished >= _FEWEST_FINISHED
-    if (
-        slots < _IDLE
-        and is_steady
-        and waited >= now.seconds
-        and backlog.running * run_now < now.seconds / RECENT_PERIODS
-    ):
-        idle = (
-            f"Its workers idle between polls: a job takes {prose.run_time(run_now)}, but only one starts every "
-            f"{prose.run_time(now.seconds / now.finished)}."
+        # A load that came at once has left no trace in the latest arrivals.
+        waited = max((snapshot.now - backlog.oldest_due_at).total_seconds(), pace.seconds if pace else 1)
+        arrivals = max(pace.arrived / pace.seconds if pace else 0, backlog.due / waited)
+        is_batch = (
+            usual is not None
+            and usual.days > 0
+            and backlog.due <= BEYOND_THE_USUAL * usual.most_arrivals_per_hour
+            and usual.has_daily_silence
         )
-        return Change.POLLING, f"{idle} {reason}" if changed is Change.ARRIVALS else idle
-    return changed, reason
+        rose = f"Arrivals rose to {prose.rate(arrivals)}, {then} {prose.rate(rate)}."
+        changes += [] if is_batch and not (pace and pace.arrived) else [(arrivals / rate, Change.ARRIVALS, rose)]
+    if use is None:
+        return _largest(changes)
+    if use.is_idle:
+        idle = (
+            f"Its workers idle between polls: a job takes {prose.run_time(use.run)}, but only one starts every "
+            f"{prose.run_time(use.seconds / use.finished)}."
+        )
+        factor, _, rose = max(changes, default=(0, "", ""))
+        return Change.POLLING, f"{idle} {rose}" if factor >= 2 * _REAL_CHANGE else idle
+    if run and mean_run:
+        slower = f"A job now takes {prose.run_time(use.run)}, {then} {prose.run_time(run)}."
+        changes.append((min(use.run / run, use.mean_run / mean_run), Change.RUN_TIME, slower))
+    if rate and mean_run:
+        fewer = f"Fewer jobs run at once: {prose.figure(use.busy_slots)}, {then} {prose.figure(rate * mean_run)}."
+        changes.append((rate * mean_run / max(use.busy_slots, 0.001), Change.CONCURRENCY, fewer))
+    # A queue that is behind fills every slot that it has.
+    if use.most_at_once and most >= 2 * use.most_at_once:
+        fewer = f"Fewer jobs run at once: {use.most_at_once:,}, usually up to {most:,}."
+        changes.append((most / use.most_at_once, Change.CONCURRENCY, fewer))
+    return _largest(changes)
 
 
 def _largest(changes: Sequence[tuple[float, Change, str]]) -> tuple[Change, str]:
@@ -182,22 +189,18 @@ def _largest(changes: Sequence[tuple[float, Change, str]]) -> tuple[Change, str]
 
 
 def _clearing(
-    backlog: QueueBacklog, trend: Trend | None, seconds: float | None, changed: Change
+    backlog: QueueBacklog, pace: Period | None, seconds: float | None, changed: Change
 ) -> tuple[str, dict[str, object]]:
-    if trend is None:
-        return "", {}
     when = "never clears" if seconds is None else f"clears in about {prose.duration(seconds)}"
     evidence: dict[str, object] = {} if seconds is None else {"secondsToDrain": round(seconds)}
-    recent = trend.recent
-    if not recent or not recent.finished or (seconds is not None and seconds <= HOUR):
+    if not pace or not pace.finished or (seconds is not None and seconds <= HOUR):
         return f" At this pace it {when}.", evidence
-    needed = 60 * (recent.arrived / recent.seconds + backlog.due / HOUR)
-    times = needed / (60 * recent.finished / recent.seconds)
-    capacity = f"finishing {prose.figure(needed)} a minute, {prose.figure(times)} times as many"
-    if recent.busy_seconds and changed not in (Change.POLLING, Change.KEYS):
-        slots = needed / 60 * recent.busy_seconds / recent.finished
-        capacity += f" ({prose.figure(slots)} at once)" * (slots >= 2)
+    needed = pace.arrived / pace.seconds + backlog.due / HOUR
+    times, capacity = needed / (pace.finished / pace.seconds), prose.rate(needed)
+    if pace.busy_seconds and changed not in (Change.POLLING, Change.KEYS):
+        slots = math.ceil(needed * pace.busy_seconds / pace.finished)
+        capacity += f", {slots:,} at once" * (slots > 1)
     return (
-        f" At this pace it {when}; to clear in an hour takes {capacity}.",
-        evidence | {"perMinuteToClearInAnHour": round(needed, 1)},
+        f" At this pace it {when}. To clear in an hour, it needs {prose.figure(times)} times the pace ({capacity}).",
+        evidence | {"perMinuteToClearInAnHour": round(60 * needed, 1)},
     )

@@ -38,7 +38,7 @@ def trend_of(backlog: QueueBacklog, snapshot: Snapshot) -> Trend | None:
 
 
 def _from_history(backlog: QueueBacklog, periods: Sequence[Period]) -> Trend:
-    recent = _joined(periods[-RECENT_PERIODS:])
+    recent = joined(periods[-RECENT_PERIODS:])
     losing = list(takewhile(lambda period: period.arrived > _CLEAR_EXCESS * period.finished, reversed(periods)))
     earlier = periods[: len(periods) - len(losing)]
     is_moving = periods[-1].finished > 0 or (recent.finished > 0 and backlog.running > 0)
@@ -119,7 +119,7 @@ def _from_two_readings(backlog: QueueBacklog, snapshot: Snapshot) -> Trend | Non
     )
 
 
-def _joined(periods: Sequence[Period]) -> Period:
+def joined(periods: Sequence[Period]) -> Period:
     busy = [period.busy_seconds for period in periods if period.busy_seconds is not None]
     return Period(
         periods[0].start,

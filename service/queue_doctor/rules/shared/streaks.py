@@ -24,6 +24,8 @@ class Streak:
     jobs: int
     """These two count the mishaps."""
     ongoing: bool
+    is_outlived: bool
+    """Whether enough has finished since to show that it is over. In a queue that rests, it may be neither."""
 
     @property
     def share(self) -> float:
@@ -51,7 +53,7 @@ def worst_streak(
             best = max(best, peak)
         latest = max(latest, peak)
     streaks = [_streak(runs, marks, first, end, now) for _, first, end in (latest, best) if end]
-    return next((each for each in streaks if each.ongoing), streaks[-1] if streaks else None)
+    return next((each for each in streaks if not each.is_outlived), streaks[-1] if streaks else None)
 
 
 def _streak(runs: Sequence[Run], marks: Sequence[bool], first: int, end: int, now: datetime) -> Streak:
@@ -60,4 +62,4 @@ def _streak(runs: Sequence[Run], marks: Sequence[bool], first: int, end: int, no
     is_outlived = (len(runs) - end) * -math.log(1 - min(0.9, sampled / (end - first))) >= _CLEARLY_OVER
     gap = (runs[end - 1].finished_at - runs[first].finished_at) / sampled
     is_over = (is_outlived and 3 * quiet > _QUIET_SECONDS) or quiet > max(_QUIET_SECONDS, 5 * gap)
-    return Streak(runs[first:end], sampled, round(jobs), not is_over)
+    return Streak(runs[first:end], sampled, round(jobs), not is_over, is_outlived and is_over)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import pairwise
 
 from queue_doctor.model.runs import NO_TASK, Run, RunningTask, RunningTasks, Runs
 from queue_doctor.model.slices import TroubledSlice
@@ -24,6 +25,13 @@ def usual_for(snapshot: Snapshot, queue: str, task: str | None = None) -> Usual 
 
 def moment_of(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
+
+
+def is_clockwork(times: Sequence[float]) -> bool:
+    """Whether nearly all of the gaps between some times are alike."""
+    gaps = sorted(after - before for before, after in pairwise(sorted(times)))
+    short, long = (gaps[len(gaps) // 12], gaps[-1 - len(gaps) // 12]) if gaps[1:] else (0, 0)
+    return short >= 1 and long <= 1.2 * short + 1
 
 
 def name_of(queue: str, task: str | None) -> str:
