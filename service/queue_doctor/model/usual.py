@@ -43,8 +43,8 @@ class Usual:
     """On how many of the last seven days this time is on record. With none, the usual may raise an alarm, but can
     seldom excuse one: the whole record may be the incident."""
     record_seconds: float
-    may_be_weekend: bool = False
-    """Whether it is the weekend, or just after, and the record does not show what the queue does on one."""
+    may_rest_at_weekends: bool = False
+    """Whether it rests at other times, and the record does not show what it does at a weekend."""
 
     wait: float = 0
     """The longest in an ordinary hour."""

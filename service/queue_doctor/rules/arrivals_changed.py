@@ -23,6 +23,7 @@ from queue_doctor.rules.shared.usual import (
     task_evidence,
 )
 from queue_doctor.signs.now import finished_since
+from queue_doctor.signs.usual import may_be_the_weekend
 from queue_doctor.text import prose
 
 _RETIRED = 3 * 86_400
@@ -136,7 +137,9 @@ def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | No
     if counts.deferred:
         why += f" {prose.plural(counts.deferred, 'job')} in the queue {'is' if counts.deferred == 1 else 'are'} "
         "set for later: check those times."
-    doubt = " It may just be the weekend: there is none on record." * usual.may_be_weekend
+    doubt = " It may just be the weekend: there is none on record." * may_be_the_weekend(
+        usual, moment_of(last), snapshot.now
+    )
     doubt += " After so long, it may have been retired." * (silence > _RETIRED)
     clause = f"nothing has arrived in {series.name} for {about}{prose.duration(silence)}"
     return Problem(
@@ -194,7 +197,9 @@ def _is_beyond_chance(usual: Usual, arrivals: Sequence[float], now: float, last:
     expected = median_high(earlier) if earlier else len(minutes) * silence / span
     if silence <= _CHANCE_MARGIN * longest:
         return expected >= _MANY_MISSED
-    is_batch = usual.has_daily_silence and longest < silence - _ALL_DAY
+    # A daily batch is late once it is well outside the times at which it has come.
+    days = [gap for before, after in pairwise(minutes) if _ALL_DAY < (gap := after - before) < _DAY + _ALL_DAY]
+    is_batch = len(days) > 2 and silence > max(days) + max(HOUR, 2 * (max(days) - min(days)))
     return is_batch or max(expected, len(minutes) * silence / span * (not usual.has_daily_silence)) >= _MANY_MISSED / 2
 
 
@@ -233,7 +238,10 @@ def _rate_changed(snapshot: Snapshot, series: Series, counts: Counts) -> Problem
         why += "unless this is planned, something may be sending in a loop, or sending each job many times."
         step = "Look at a few of the latest jobs with list_jobs, and find out who sends them."
     elif is_countable and lately and factor * arrived < usual.arrivals_per_hour and 2 * arrived < fewest:
-        kind, severity = "fell", Severity.INFO if usual.may_be_weekend else Severity.WARNING
+        kind, severity = (
+            "fell",
+            Severity.INFO if may_be_the_weekend(usual, snapshot.now, snapshot.now) else Severity.WARNING,
+        )
         why = (
             f"Even its quietest day had {prose.figure(fewest)} an hour at this time. Part of what sends them may "
             f"have stopped."

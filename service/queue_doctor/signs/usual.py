@@ -21,6 +21,8 @@ _SAME_TIME_OF_DAY = 1
 """In hours either way. It leaves room for a change of the clocks."""
 _MOSTLY = 0.75
 _LULL = 3 * HOUR
+_WEEKEND_EVERYWHERE = range(5 * DAY + 8, 6 * DAY + 14)
+_WEEKEND_SOMEWHERE = range(4 * DAY + 20, 7 * DAY)
 
 Measure = Callable[[Hour], float]
 
@@ -61,6 +63,10 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
     means = [_total(window, attrgetter("arrived")) / len(window) for window in past.windows(DAY)]
     silence, has_daily_silence = past.peak(attrgetter("longest_silence"))
     stops = sorted(each.longest_stop for each in past.hours.values())
+    # Workers that start on demand leave work waiting in most hours that have any. A pause or an outage does not.
+    stops_with_work = sorted(each.longest_stop for each in past.hours.values() if each.arrived or each.longest_wait)
+    common_stop = 3 * stops_with_work[2 * len(stops_with_work) // 3] if stops_with_work else 0
+    stop = past.peak(attrgetter("longest_stop"), common_stop)[0]
 
     def on_a_bad_day(measure: Measure) -> float:
         return max(past.at_this_time(measure), median_high([max(map(measure, day)) for day in days] or [0]))
@@ -68,11 +74,11 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
     return Usual(
         days=len(past.windows(DAY)),
         record_seconds=(hour - min(record)) * HOUR,
-        may_be_weekend=past.may_be_weekend,
+        may_rest_at_weekends=past.may_rest_at_weekends,
         wait=median_low([each.longest_wait for each in base.values() if _finished(each)] or [0]),
         longest_wait=past.peak(attrgetter("longest_wait"))[0],
         # Workers that come every hour or two leave no quiet hour to tell one stop from the next.
-        longest_stop=max(past.peak(attrgetter("longest_stop"))[0], stops[len(stops) // 4] if stops[3:] else 0),
+        longest_stop=max(stop, stops[len(stops) // 4] if stops[3:] else 0),
         longest_silence=silence,
         has_daily_silence=has_daily_silence,
         arrivals_per_hour=median(means or arrivals) if finished else None,
@@ -84,8 +90,8 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
         run=median(typical_runs) if is_timed else None,
         mean_run=median(each.busy / each.timed for each in base.values() if each.timed) if is_timed else None,
         slowest_hourly_run=on_a_bad_day(lambda each: typical_run(each) or 0),
-        # A long run on two days is something that this queue does, and on one may have been a fault.
-        longest_run=max(longest_runs[-2:][0], past.weekly(attrgetter("longest_run")))
+        # In a record of several days, a run that was long on only one may have been a fault.
+        longest_run=max(longest_runs[-2 if longest_runs[3:] else -1], past.weekly(attrgetter("longest_run")))
         if is_timed or longest_runs[1:]
         else None,
         failed_share=_share(days, attrgetter("failed"), _finished) if completed else None,
@@ -144,7 +150,7 @@ class _Past:
         daily = [max(map(measure, window)) for window in self.windows(DAY)]
         return max(median_high(daily) if daily[2:] else min(daily, default=0), self.weekly(measure))
 
-    def peak(self, measure: Measure) -> tuple[float, bool]:
+    def peak(self, measure: Measure, most_at_any_time: float = math.inf) -> tuple[float, bool]:
         """How high an age may climb now, and whether its peaks keep to one time of day."""
         peaks = sorted(self._peaks(measure), reverse=True)
         every_other_day = max(2, len(self.windows(DAY)) // 2)
@@ -152,7 +158,7 @@ class _Past:
         ends = [at for height, at in peaks if height >= routine / 2]
         together = max((sum(min((at - end) % DAY, (end - at) % DAY) <= 1 for at in ends) for end in ends), default=0)
         is_daily = routine > 0 and together >= _MOSTLY * len(ends)
-        return max(self.at_this_time(measure), 0 if is_daily else routine), is_daily
+        return max(self.at_this_time(measure), 0 if is_daily else min(routine, most_at_any_time)), is_daily
 
     def _peaks(self, measure: Measure) -> list[tuple[float, int]]:
         """The height and the hour of each climb in the last eight days that has come down again."""
@@ -166,14 +172,20 @@ class _Past:
         return peaks
 
     @property
-    def may_be_weekend(self) -> bool:
-        def hours_since_monday(at: int) -> int:
-            time = datetime.fromtimestamp(at * HOUR, UTC)
-            return time.weekday() * DAY + time.hour
-
-        # From Saturday morning in the east of the world to Monday morning in the west.
-        if 17 <= hours_since_monday(self._hour) < 4 * DAY + 20 or self._hour - WEEK - 2 in self.hours:
-            return False
-        weekend = (each for at, each in self.hours.items() if 5 * DAY + 8 <= hours_since_monday(at) < 6 * DAY + 14)
+    def may_rest_at_weekends(self) -> bool:
+        weekend = (each for at, each in self.hours.items() if _hour_of_week(at) in _WEEKEND_EVERYWHERE)
         has_lulls = any(max(each.longest_silence, each.longest_stop) >= _LULL for each in self.hours.values())
-        return has_lulls and not any(each.completed for each in weekend)
+        return has_lulls and self._hour - WEEK - 2 not in self.hours and not any(each.completed for each in weekend)
+
+
+def _hour_of_week(hour: int) -> int:
+    """Counted from Monday, in UTC."""
+    time = datetime.fromtimestamp(hour * HOUR, UTC)
+    return time.weekday() * DAY + time.hour
+
+
+def may_be_the_weekend(usual: Usual | None, since: datetime, now: datetime) -> bool:
+    """Whether a weekend that is not on record could explain why a queue has rested since some time."""
+    hours = range(hour_of(since.timestamp()), hour_of(now.timestamp()) + 1)
+    is_near = len(hours) < 4 * DAY and any(_hour_of_week(at) in _WEEKEND_SOMEWHERE for at in hours)
+    return usual is not None and usual.may_rest_at_weekends and is_near

@@ -26,6 +26,7 @@ from queue_doctor.rules.shared.slots import SlotUse, end_of_stop, slot_use
 from queue_doctor.rules.shared.stuck import find_stuck
 from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, NO_USUAL, find_long_runs, moment_of, usual_for
 from queue_doctor.signs.now import finished_since
+from queue_doctor.signs.usual import may_be_the_weekend
 from queue_doctor.text import prose
 
 LONG = 4
@@ -284,11 +285,13 @@ class BacklogReader:
             )
         usual, thresholds = usual_for(self._snapshot, backlog.queue), self._tuning.for_queue(backlog.queue)
         has_usual = usual is not None and usual.days > 0
+        # One job that waits for another to end is no backlog.
+        far = max(thresholds.unusual_factor * (self.usual_wait(backlog) or 0), 2 * ((usual and usual.longest_run) or 0))
         is_alarm = not excuse and _has_waited_too_long(
             waited / patience,
             math.inf if seconds is None or is_held_up else seconds / patience,
             is_fault=outlook.blames_workers,
-            is_unusual=has_usual and waited >= thresholds.unusual_factor * (self.usual_wait(backlog) or 0),
+            is_unusual=has_usual and waited >= far,
             delays_new_jobs=bool(trend and trend.recent and trend.recent.arrived),
         )
         if kind is Kind.OVERLOADED and (
@@ -332,7 +335,7 @@ class BacklogReader:
         if self.seems_abandoned(backlog):
             is_emergency, why = False, f"{why} Another group has read on, so this one may have been abandoned."
         usual = usual_for(self._snapshot, backlog.queue)
-        if usual and usual.may_be_weekend and usual.longest_stop > patience:
+        if usual and usual.longest_stop > patience and may_be_the_weekend(usual, stopped_at(backlog), self._now):
             is_emergency, why = False, f"{why} Its workers may rest at weekends: there is none on record."
         consumer = {True: " A consumer is connected, so it may be hung.", False: " No consumer is attached.", None: ""}
         return BacklogState(

@@ -121,7 +121,9 @@ def outlook_of(
     if pace and trend and pace is not trend.recent:
         net = (pace.finished - pace.arrived) / pace.seconds
         seconds = backlog.due / net if net > 0 else seconds if pace.arrived >= backlog.due else None
-    clearing, evidence = _clearing(backlog, pace, seconds, changed) if trend else ("", {})
+    # Work that is waiting its turn has no pace of its own.
+    has_pace = trend and (seconds is not None or (pace.finished if pace else trend.is_growing))
+    clearing, evidence = _clearing(backlog, pace, seconds, changed) if has_pace else ("", {})
     return Outlook(changed, f" {reason}" * bool(reason), clearing, seconds, {"changed": changed, **evidence})
 
 
@@ -149,7 +151,7 @@ def _what_moved(
         rate, then = before.arrived / before.seconds, "before that"
         run = mean_run = before.busy_seconds and before.busy_seconds / before.finished
     changes = []
-    if rate:
+    if rate and backlog.due >= _FEWEST_FINISHED / 2:
         # A load that came at once has left no trace in the latest arrivals.
         waited = max((snapshot.now - backlog.oldest_due_at).total_seconds(), pace.seconds if pace else 1)
         arrivals = max(pace.arrived / pace.seconds if pace else 0, backlog.due / waited)
