@@ -12,7 +12,7 @@ TICK = 2 * HOUR
 QUEUES = {
     "mail": {"concurrency": 2},
     "webhooks": {"concurrency": 1, "forgets": True},
-    "imports": {"concurrency": 1},
+    "imports": {"concurrency": 1, "bulk": True},
     "exports": {"concurrency": 2, "long": True},
     "ledger": {"concurrency": 1, "serial": True},
     "reminders": {"concurrency": 1},

@@ -12,13 +12,15 @@ export async function open (pool, queues, handle) {
       ({ identifier, payload: data, queueName: key, runAt: runAt && new Date(runAt) }))),
     async work (names) {
       const task = name => (data, { job, abortSignal }) => handle(name, data, job.attempts - 1, abortSignal)
-      const runner = await run({
+      // A bulk load that shared the others' slots would hold them up, which is a fault.
+      const groups = [true, false].map(isBulk => names.filter(name => Boolean(queues[name].bulk) === isBulk))
+      const runners = await Promise.all(groups.filter(group => group.length).map(group => run({
         ...options,
-        concurrency: Math.min(6, names.length),
-        taskList: Object.fromEntries(names.map(name => [name, task(name)])),
-        crontab: names.filter(name => queues[name].cron).map(name => `${queues[name].cron} ${name}`).join('\n') || '#'
-      })
-      return () => runner.stop()
+        concurrency: Math.min(6, group.length),
+        taskList: Object.fromEntries(group.map(name => [name, task(name)])),
+        crontab: group.filter(name => queues[name].cron).map(name => `${queues[name].cron} ${name}`).join('\n') || '#'
+      })))
+      return () => Promise.all(runners.map(runner => runner.stop()))
     }
   }
 }
