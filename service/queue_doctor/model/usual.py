@@ -43,8 +43,8 @@ class Usual:
     """On how many of the last seven days this time is on record. With none, the usual may raise an alarm, but can
     seldom excuse one: the whole record may be the incident."""
     record_seconds: float
-    may_be_weekend: bool = False
-    """Whether it is the weekend, or just after, and the record does not show what the queue does on one."""
+    may_rest_at_weekends: bool = False
+    """Whether it rests at other times, and the record does not show what it does at a weekend."""
 
     wait: float = 0
     """The longest in an ordinary hour."""
@@ -61,6 +61,11 @@ class Usual:
     """At this time, on the quietest day."""
     most_arrivals_per_hour: float = 0
     mean_arrivals_per_hour: float = 0
+
+    completed_per_hour: float = 0
+    """In the busiest hour around this time."""
+    most_at_once: int = 0
+    """Only as many as have been needed, so the workers may have more slots."""
 
     run: float | None = None
     mean_run: float | None = None
