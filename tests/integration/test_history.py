@@ -131,15 +131,15 @@ def test_a_nightly_worker_is_no_alarm_once_its_nights_are_known_and_is_one_when_
 
     graphile.add("export", 3)
     watcher.call("diagnose")
-    assert [later(3) for _ in range(7)][-1] != "healthy"
+    assert [later(7) for _ in range(3)][-1] != "healthy"
     graphile.work("export")
-    later(1)
-    later(2)
-    # Two more days like that one, and then the next up to the hour in which the worker is due.
+    for _ in range(3):
+        later(1)
+    # Over a week of such days, so that a weekend is no excuse. Then the next, up to the hour of the worker.
     day = query(path, "SELECT * FROM hours")
-    for days, (hour, *values) in ((days, row) for days in (1, 2) for row in day):
+    for days, (hour, *values) in ((days, row) for days in range(1, 9) for row in day):
         query(path, f"REPLACE INTO hours VALUES (?{', ?' * len(values)})", hour - 24 * days, *values)
-    query(path, "UPDATE sources SET first_seen_at = first_seen_at - 48 * 3600")
+    query(path, "UPDATE sources SET first_seen_at = first_seen_at - 8 * 86400")
     graphile.add("export", 3)
     watcher = Watcher(lab, history=path)
     assert later(21) == "healthy"
@@ -154,7 +154,7 @@ def test_diagnosis_goes_on_without_its_file_and_says_so_everywhere(lab, path):
     checked = run("check", environment=lab.environment(history=path))
     assert checked.returncode == 0
     assert "PROBLEM  The history file" in checked.stdout
-    with service(lab.environment(history=path, refresh_seconds=1)) as running:
+    with service(lab.environment(history=path)) as running:
         report = running.get("/api/v1/diagnose").json()
         assert (report["status"], report["complete"]) == ("warning", True)
         problem = running.get("/api/v1/info").json()["history"]["problem"]
@@ -164,13 +164,15 @@ def test_diagnosis_goes_on_without_its_file_and_says_so_everywhere(lab, path):
         assert running.metrics()["history_ok"] == {(): 0}
         assert path.read_text() == "not a database"
         path.unlink()
-        eventually(lambda: running.metrics()["history_ok"] == {(): 1} and contents(path)["findings"])
+        assert running.get("/api/v1/timeline").json()["complete"]
+        assert running.metrics()["history_ok"] == {(): 1}
+        assert contents(path)["findings"]
         assert running.log.count("is not in use") == 1
 
 
 def test_commands_and_a_service_share_a_file_and_tell_each_thing_once(lab, path):
-    ids = lab.start().fail_jobs("mail", 25)
-    watcher = Watcher(lab, history=path)
+    boss, watcher = lab.start(), Watcher(lab, history=path)
+    ids = boss.fail_jobs("mail", 25)
 
     def command():
         [finding] = json.loads(run("diagnose", "--format=json", environment=lab.environment(history=path)).stdout)[
@@ -183,6 +185,12 @@ def test_commands_and_a_service_share_a_file_and_tell_each_thing_once(lab, path)
     lab.sql("DELETE FROM pgboss.job WHERE id != %s", ids[0])
     assert command()["id"] == storm["id"]
     assert [event["kind"] for event in watcher.events("finding")] == ["finding_began", "finding_eased"]
+
+    # What changes between two distant commands is not dated by the second.
+    backdate(path, 5)
+    lab.sql("DELETE FROM pgboss.job")
+    boss.updateQueue("mail", {"retryLimit": 5})
+    assert ["at some time after" in summary for summary in watcher.told("finding_ended", "settings")] == [True, True]
 
 
 def test_no_payload_or_secret_is_stored(lab, path):

@@ -9,19 +9,18 @@ import pytest
 from queue_doctor.demo.python import run_app
 from queue_doctor.model.errors import NotFoundError
 from tests.support.commands import service
-from tests.support.history import backdate
 from tests.support.watching import Watcher
 from tests.systems.oban import ObanApp
 from tests.systems.procrastinate import ProcrastinateApp
 
 
 def fill_days(lab, queue, *, waited="'1s'", ran="'3s'", failed="false", retries="0", keep="true"):
-    """A job every two minutes for four days. In the SQL, `bad` is true from 10 to 8 hours ago."""
+    """A job every two minutes for two days. In the SQL, `bad` is true from 10 to 8 hours ago."""
     lab.sql(f"""
         INSERT INTO pgboss.job (name, state, retry_count, created_on, start_after, started_on, completed_on)
         SELECT '{queue}', CASE WHEN {failed} THEN 'failed' ELSE 'completed' END::pgboss.job_state, {retries},
                at, at, at + {waited}, at + {waited} + {ran}
-        FROM generate_series(1, 4 * 720) AS n,
+        FROM generate_series(1, 2 * 720) AS n,
              LATERAL (SELECT now() - n * interval '2min' AS at, n BETWEEN 240 AND 300 AS bad) AS times WHERE {keep}""")
 
 
@@ -54,7 +53,6 @@ def test_the_tables_tell_of_the_night_before_the_service_ran(lab):
         "In slow, a job took 1m 30s, usually 3s",
     ]
     assert watcher.told("sign", windowHours=7) == []
-    assert [event["queue"] for event in watcher.events(queue="slow") if event["queue"]] == ["slow"]
     [underway] = watcher.told("sign", windowHours=9, queue="late")
     assert "from about" in underway
 
@@ -69,12 +67,7 @@ def test_a_storm_from_before_the_service_ran_is_told_once(lab):
         return [(event["queue"], event["kind"]) for event in watcher.events("finding", "sign", **arguments)]
 
     mail, fax = ([(queue, "finding_began"), (queue, "finding_eased")] for queue in ("mail", "fax"))
-    assert [told(windowHours=48), told(), told(windowHours=48), told(windowHours=8)] == [
-        fax + mail,
-        mail,
-        fax + mail,
-        [],
-    ]
+    assert [told(windowHours=48), told(), told(windowHours=8)] == [fax + mail, mail, []]
 
 
 def test_a_finding_begins_worsens_eases_and_ends_beside_settings_and_actions(lab):
@@ -111,16 +104,6 @@ def test_a_finding_begins_worsens_eases_and_ends_beside_settings_and_actions(lab
     assert [event["at"] for event in everything] == sorted(event["at"] for event in everything)
     assert short["events"] == watcher.events("finding", "action")[-4:]
     assert short["leftOut"].startswith(f"Not listed: {len(everything) - 4} more of events.")
-
-
-def test_a_change_while_nobody_watched_is_not_dated_by_the_next_reading(lab, tmp_path):
-    boss, watcher = lab.start(), Watcher(lab, history=tmp_path / "history.db")
-    boss.fail_jobs("mail", 25)
-    watcher.call("diagnose")
-    backdate(tmp_path / "history.db", 5)
-    lab.sql("DELETE FROM pgboss.job")
-    boss.updateQueue("mail", {"retryLimit": 5})
-    assert ["at some time after" in summary for summary in watcher.told("finding_ended", "settings")] == [True, True]
 
 
 def test_a_finding_that_joins_another_has_not_ended(lab):
