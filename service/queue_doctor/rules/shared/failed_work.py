@@ -69,7 +69,9 @@ def retry_step(
 ) -> Advice:
     """Ending at the snapshot keeps a job that fails again out of the next batch."""
     settings, found = settings_of(snapshot, queue), slice_of(snapshot, queue, error)
-    only = found.slice if found and found.can_be_selected and not error.is_only_a_task else None
+    # Where the task stands in for the error, the retry keeps to it already.
+    is_implied = found and error.is_only_a_task and found.slice.by == "task"
+    only = found.slice if found and found.can_be_selected and not is_implied else None
     is_whole = not (found and only) or found.troubled == found.sampled
     selector, policy = select_errors(error.groups, in_queue), settings.policy if settings else None
     return Advice(
