@@ -289,6 +289,8 @@ class System:
     has_hidden_heartbeats: bool = False
     """Whether it records heartbeats that the role, or a standby, cannot read."""
     why_no_payload: str | None = None
+    payload_is_unchecked: bool = False
+    """True for a column of type json, which stores escapes that jsonb refuses and that its own operators fail on."""
     read_payload: Callable[[str], str] = str
     read_headline: Callable[[str], Mapping[str, str] | None] = lambda _json: None
     throughput_notes: Sequence[str] = (

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from queue_doctor.model.errors import BadArgumentError
 from queue_doctor.model.slices import PAYLOAD, TRAITS, Slice
 from queue_doctor.model.wire import Input
+from queue_doctor.text.untrusted import MASK
 
 
 def storable(text: str) -> str:
@@ -60,11 +61,17 @@ class SliceArguments(Input):
     slice_by: Annotated[Name, AfterValidator(_slice_by)] | None = None
     """With sliceValue, only the jobs of one slice, as a finding's evidence names it: task, worker, key, group, or
     payload.FIELD for a top-level field."""
-    slice_value: Name | None = None
+    slice_value: Annotated[str, Field(max_length=1000), AfterValidator(storable)] | None = None
 
     def wanted_slice(self, *, hides_payloads: bool) -> Slice | None:
         if (self.slice_by is None) != (self.slice_value is None):
             raise BadArgumentError("Give both sliceBy and sliceValue, or neither.")
-        if hides_payloads and (self.slice_by or "").startswith(PAYLOAD):
+        if self.slice_by is None or self.slice_value is None:
+            return None
+        if hides_payloads and self.slice_by.startswith(PAYLOAD):
             raise BadArgumentError("Jobs cannot be chosen by their payloads, since QUEUE_DOCTOR_PAYLOADS is hidden.")
-        return Slice(self.slice_by, self.slice_value) if self.slice_by and self.slice_value else None
+        if self.slice_by.startswith(PAYLOAD) and MASK in self.slice_by + self.slice_value:
+            raise BadArgumentError(
+                "This slice is masked, so no job would match it. Leave out sliceBy and sliceValue, and go by the error."
+            )
+        return Slice(self.slice_by, self.slice_value)

@@ -166,6 +166,7 @@ class Graphile(Backend):
             old_jobs=OldJobs(phase=Phase.FAILED),
             ticks=lambda tasks: job.waiting_ticks(jobs, payloads, f"ANY ({tasks})"),
             endings=job.ENDINGS,
+            payload_is_unchecked=True,
             why_no_payload=None
             if columns.payload
             else "the role cannot see payloads: `queue-doctor grants` prints the optional grant for them",

@@ -1,6 +1,7 @@
 """Contrasts a sample of a queue's troubled jobs with its sound ones, to find what only the troubled have in common."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from queue_doctor.backends.reader.errors import failed_since
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question, by_queue, error_of
 from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, jobs_in
 from queue_doctor.backends.reader.running import declared
-from queue_doctor.db.sql import Row, bound, digest_of
+from queue_doctor.db.sql import Row, bound, digest_of, regex
 from queue_doctor.model.errors import UnsupportedError
 from queue_doctor.model.failures import Failures
 from queue_doctor.model.queues import JobCounts
@@ -20,7 +21,7 @@ from queue_doctor.model.runs import Runs
 from queue_doctor.model.slices import PAYLOAD, TRAITS, Slice, Slices, TroubledSlice
 from queue_doctor.model.snapshot import Sections
 from queue_doctor.text.identifiers import digest_in, shown_id
-from queue_doctor.text.untrusted import MASK, excerpt_json
+from queue_doctor.text.untrusted import MASK, excerpt_json, printable
 from queue_doctor.triage.fingerprint import READ_CHARACTERS, fingerprint
 
 _COLUMNS = {trait: "job_group" if trait == "group" else trait for trait in TRAITS}
@@ -33,6 +34,15 @@ _NOTABLE_SHARE = 0.03
 _MOST_OF_THE_TROUBLE = 0.8
 _FAR_LESS = 3
 _AFTERMATH = timedelta(minutes=5)
+_SPELT_OUT = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_UNDECODABLE = r"\\u0000|\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f].."
+"""An escaped NUL, or half of a surrogate pair. One of them anywhere in a value of type json fails its operators."""
+# Escaped backslashes are respelt first, so that each one that is left begins an escape.
+_DECODABLE = (
+    "regexp_replace(replace(payload::text, repeat(chr(92), 2), chr(92) || 'u005c'), "
+    f"{regex(_UNDECODABLE)}, '?', 'gi')::json"
+)
 
 
 def in_slice(system: System, wanted: Slice) -> str:
@@ -42,11 +52,20 @@ def in_slice(system: System, wanted: Slice) -> str:
         why = system.why_no_payload if column == "payload" else None
         raise UnsupportedError(f"Its jobs cannot be told apart by {wanted.by}: {why or 'it records none'}.")
     if column == "payload":
-        # The operator fails on a value of type json that has an escaped NUL anywhere in it.
-        value = f"payload->>{bound(wanted.by.removeprefix(PAYLOAD))}"
-        return f"CASE WHEN strpos(payload::text, chr(92) || 'u0000') = 0 THEN {value} = {bound(wanted.value)} END"
+        payload = _DECODABLE if system.payload_is_unchecked else "payload"
+        names, values = _readings(wanted.by.removeprefix(PAYLOAD)), ", ".join(map(bound, _readings(wanted.value)))
+        return "(" + " OR ".join(f"{payload}->>{bound(name)} IN ({values})" for name in names) + ")"
     digest = digest_in(wanted.value)
-    return f"{digest_of(column) if digest else column} = {bound(digest or wanted.value)}"
+    if digest:
+        return f"{digest_of(column)} = {bound(digest)}"
+    return f"{column} IN ({', '.join(map(bound, _readings(wanted.value)))})"
+
+
+def _readings(shown: str) -> list[str]:
+    """What a text can stand for, since an answer spells out characters such as a line break."""
+    meant = _SPELT_OUT.sub(lambda found: found[0].encode().decode("unicode_escape"), shown)
+    is_other = meant != shown and printable(meant) == shown and not _UNSTORABLE.search(meant)
+    return [shown, meant] if is_other else [shown]
 
 
 def _traits(question: Question) -> list[str]:
@@ -133,8 +152,14 @@ def _values(row: Row) -> Iterator[tuple[str, str]]:
     with suppress(ValueError, RecursionError):
         payload = json.loads(row.get("payload") or "null", parse_int=str, parse_float=str)
         for name, value in payload.items() if isinstance(payload, dict) else ():
-            if isinstance(value, str | bool) and len(text := str(value)) <= _LONGEST_VALUE:
-                yield PAYLOAD + name, text.lower() if isinstance(value, bool) else text
+            text = str(value).lower() if isinstance(value, bool) else value
+            if name and isinstance(text, str) and _can_be_named(text) and _can_be_named(name):
+                yield PAYLOAD + name, text
+
+
+def _can_be_named(text: str) -> bool:
+    """Whether it can be shown whole, and then be passed back to PostgreSQL."""
+    return len(printable(text)) <= _LONGEST_VALUE and not _UNSTORABLE.search(text)
 
 
 def _contrast(troubled: Sequence[Row], sound: Sequence[Row], ignoring: str = "") -> TroubledSlice | None:
@@ -156,7 +181,8 @@ def _contrast(troubled: Sequence[Row], sound: Sequence[Row], ignoring: str = "")
     shown = Slice(by, shown_id(value))
     if by.startswith(PAYLOAD):
         shown = _masked(Slice(by, value), next(row for row in troubled if pair in _values(row))["payload"])
-    can_be_selected = shown == Slice(by, value) if by.startswith(PAYLOAD) else len(value) < 2 * _LONGEST_VALUE
+    is_whole = by in _readings(shown.by) and value in _readings(shown.value)
+    can_be_selected = is_whole if by.startswith(PAYLOAD) else len(value) < 2 * _LONGEST_VALUE
     return TroubledSlice(shown, can_be_selected, among[pair], len(troubled), elsewhere[pair] / len(sound))
 
 
@@ -164,9 +190,16 @@ def _masked(found: Slice, payload: str) -> Slice:
     """As job_detail would show the field, which depends on its name and on the fields beside it."""
     name, whole = found.by.removeprefix(PAYLOAD), json.loads(payload)
     shown = excerpt_json(whole, budget=10 * _LONGEST_PAYLOAD)
-    if not isinstance(shown, dict) or name not in shown:
+    if not isinstance(shown, dict) or _one_line(name) not in shown:
         return Slice(PAYLOAD + MASK, MASK)
-    return found if shown[name] == whole[name] else Slice(found.by, str(shown[name]))
+    value = shown[_one_line(name)]
+    is_harmless = value in (whole[name], _one_line(found.value))
+    return Slice(printable(found.by), printable(found.value) if is_harmless else str(value))
+
+
+def _one_line(text: str) -> str:
+    """What an excerpt makes of a text in which it masks nothing."""
+    return printable(" ".join(text.split()))
 
 
 def _batch_size(failures: Sequence[Row]) -> int:
