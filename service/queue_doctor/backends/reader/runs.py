@@ -43,9 +43,10 @@ def _columns(system: System) -> str:
     return "home task id is_failed attempts finished_at " + _dates(system) * (not system.dates_are_looked_up)
 
 
-def _thinned(system: System, jobs: str, most: int, when: str = "true") -> str:
+def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: int = 1) -> str:
     """A SELECT of one row, in which `tasks` has the runs of each task of a relation, packed as text, and `queues` has
-    each queue's count. Only the largest tasks are thinned, so that a rare one is whole beside a busy one."""
+    each queue's count. Only the largest tasks are thinned, so that a rare one is whole beside a busy one. A
+    task with under `fewest` jobs is not kept apart."""
     most //= _LOOKED_UP_IS_DEARER if system.dates_are_looked_up else 1
     # A job that was completed by hand, without a start, says nothing about the workers.
     was_run = "started_at IS NOT NULL" if system.columns.started_at and not system.dates_are_looked_up else "true"
@@ -72,8 +73,8 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true") -> str:
     """
     return f"""
         WITH sizes AS (
-            SELECT home, CASE WHEN rank <= {_TASKS_PER_QUEUE} AND jobs > 1 THEN task ELSE '{NO_TASK}' END AS task,
-                   sum(jobs) AS jobs, max(last_at) AS last_at
+            SELECT home, CASE WHEN rank <= {_TASKS_PER_QUEUE} AND jobs >= {fewest} THEN task ELSE '{NO_TASK}' END
+                   AS task, sum(jobs) AS jobs, max(last_at) AS last_at
             FROM (SELECT home, {task} AS task, count(*) FILTER (WHERE {is_counted}) AS jobs, {last_at} AS last_at,
                          row_number() OVER (PARTITION BY home ORDER BY count(*) DESC, {task}) AS rank
                   FROM {jobs} AS job GROUP BY 1, 2) AS counted GROUP BY 1, 2),
@@ -109,7 +110,8 @@ def _past(question: Question, most: int, share: float = 1, queues: Sequence[str]
     system, now = without_shortcuts(question.system), question.plan.now
     jobs = jobs_in(system, _past_phases(system), _columns(system), queues=queues, sample=share)
     when = f"finished_at >= {bound(now - _RECORD)} AND finished_at < {bound(now - _RECENT)}"
-    return f"WITH past AS NOT MATERIALIZED {jobs} SELECT * FROM ({_thinned(system, 'past', most, when)}) AS thinned"
+    thinned = _thinned(system, "past", most, when, fewest=2)
+    return f"WITH past AS NOT MATERIALIZED {jobs} SELECT * FROM ({thinned}) AS thinned"
 
 
 def _ask_past(question: Question) -> Ask:
@@ -159,11 +161,15 @@ def _parse(question: Question, answers: Answers) -> Sections:
         for part in parts:
             for row in part["tasks"]:
                 if share == 1 or row["queue"] not in whole:
-                    by_task[row["queue"]][row["task"]] += _unpacked(row, share)
+                    tasks, own = by_task[row["queue"]], _unpacked(row, share)
+                    # A job that just finished belongs with its task's older ones, but alone it makes no series.
+                    is_lone = parts is answers["recent"] and len(own) == 1 and row["task"] not in tasks
+                    tasks[NO_TASK if is_lone else row["task"]] += own
                     sampled |= {row["queue"]} if row["stride"] > 1 and system.dates_are_looked_up else set()
             for row in part["queues"]:
                 completed[row["queue"]] = max(float(row["last_at"] or 0), completed.get(row["queue"], 0))
     for queue, tasks in by_task.items():
+        tasks.get(NO_TASK, []).sort(key=lambda run: run.finished_at)
         lasts = (next((run.finished_at for run in reversed(runs) if not run.has_failed), 0) for runs in tasks.values())
         completed[queue] = max(completed.get(queue, 0), *lasts)
         _drop_older_failures(tasks, question.plan.window_start.timestamp())
