@@ -46,15 +46,34 @@ def _parse(question: Question, answers: Answers) -> Sections:
     runs = question.found[Runs]
     gone = {row["queue"] for row in answers["gone"] if row["at"]}
     starts = {row["queue"]: 60 * rows_whole_from(row) for row in answers["signs"]}
+    limited = {queue: start for queue, start in starts.items() if math.isfinite(start)}
+    # Before its start, a queue's failures have outlived the successes between them.
     whole = {
-        queue: {task: [run for run in own if run.finished_at >= start] for task, own in runs.by_task[queue].items()}
-        for queue, start in starts.items()
-        if queue in runs.by_task and math.isfinite(start)
+        queue: {
+            task: [run for run in own if run.finished_at >= start or not run.has_failed]
+            for task, own in runs.by_task[queue].items()
+        }
+        for queue, start in limited.items()
+        if queue in runs.by_task
     }
-    deleting = {queue for queue, start in starts.items() if start == math.inf}
-    return {Runs: replace(runs, by_task={**runs.by_task, **whole}, without_completions={*deleting, *gone})}
+    without_completions = {*gone, *(queue for queue, start in starts.items() if start == math.inf)}
+    failing = [
+        replace(each, added_at=[at for at in each.added_at if at >= limited[each.queue]])
+        if each.queue in limited.keys() - without_completions
+        else each
+        for each in question.found[FailingTasks].tasks
+    ]
+    return {
+        Runs: replace(runs, by_task={**runs.by_task, **whole}, without_completions=without_completions),
+        FailingTasks: FailingTasks(failing),
+    }
 
 
 DELETED_RUNS = Fact(
-    "which completed jobs are deleted", [Runs], _ask, _parse, after=[Runs, FailingTasks], is_slow_moving=True
+    "which completed jobs are deleted",
+    [Runs, FailingTasks],
+    _ask,
+    _parse,
+    after=[Runs, FailingTasks],
+    is_slow_moving=True,
 )
