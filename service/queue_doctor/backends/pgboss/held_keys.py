@@ -1,4 +1,4 @@
-"""Keys whose holder may be unable to move, under the policies that allow one job for each key."""
+"""Keys whose holder may be unable to move, or that a backlog waits for, where a policy allows one job for each."""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -34,10 +34,10 @@ def _ask(question: Question) -> Ask | None:
         for name, own in keyed.items()
         if name in late
         or name in bereaved
-        or (name in colliding and own.active)
+        or (name in behind and own.active)
         or (queues[name].policy == _FIFO and own.waiting and own.failed + own.due_retries)
     ]
-    selects = {"keys": _holders(layout, suspects, may_have_died=bool(bereaved))} if suspects else {}
+    selects = {"keys": _holders(layout, suspects, behind, may_have_died=bool(bereaved))} if suspects else {}
     if colliding and layout.schema.has("queue", "singletons_active"):
         selects["cached"] = skipped_keys.cached(layout, colliding)
     if idle := {name for name in behind if not keyed[name].active}:
@@ -45,7 +45,7 @@ def _ask(question: Question) -> Ask | None:
     return Ask(selects) if selects else None
 
 
-def _holders(layout: Layout, suspects: Collection[str], *, may_have_died: bool) -> str:
+def _holders(layout: Layout, suspects: Collection[str], behind: Collection[str], *, may_have_died: bool) -> str:
     # Older fetches take the first job in line whatever its key, and come back empty when that breaks the index.
     # A supervisor tells them which keys to pass over, but not under key_strict_fifo.
     is_first = "false" if layout.fetches_around_held_keys else "due.is_first"
@@ -54,6 +54,7 @@ def _holders(layout: Layout, suspects: Collection[str], *, may_have_died: bool) 
     died_at = "NULL::timestamptz"
     if may_have_died:
         died_at = f"(SELECT died_at FROM ({orphans.dead_process_of(layout, 'holder')}) AS dead WHERE state = 'active')"
+    is_behind = f"holder.name = ANY ({bound(sorted(behind))})" if behind else "false"
     # Each arm of the WHERE matches one policy's unique index.
     return f"""
         SELECT name, key, id, state, policy, waiting, expire_seconds, beat, {epoch("since")} AS since,
@@ -67,9 +68,10 @@ def _holders(layout: Layout, suspects: Collection[str], *, may_have_died: bool) 
                    coalesce({layout.optional("job", "heartbeat_on", "timestamptz")}, started_on) AS beat_at,
                    CASE state WHEN 'active' THEN started_on WHEN 'failed' THEN completed_on ELSE start_after END
                        AS since,
-                   coalesce(jobs, 0) - (state = 'retry')::int AS waiting, {is_first} AS is_first, died_at,
+                   coalesce(jobs, 0) - (state = 'retry')::int AS waiting, died_at,
+                   {is_first} AND is_suspect AS is_first,
                    all_jobs - jobs AS others, others_since,
-                   row_number() OVER (PARTITION BY holder.name ORDER BY started_on, id) AS rank
+                   row_number() OVER (PARTITION BY holder.name ORDER BY NOT is_suspect, started_on, id) AS rank
             FROM {jobs} AS holder LEFT JOIN (
                 SELECT name, key, count(*) AS jobs, bool_or(id = first) AS is_first, first,
                        (sum(count(*)) OVER (PARTITION BY name))::int8 AS all_jobs,
@@ -81,15 +83,17 @@ def _holders(layout: Layout, suspects: Collection[str], *, may_have_died: bool) 
                     WINDOW turn AS (PARTITION BY name ORDER BY priority DESC, created_on, id)
                 ) AS line GROUP BY name, key, first
             ) AS due ON due.name = holder.name AND due.key = {job.KEY},
-            LATERAL (SELECT {died_at} AS died_at OFFSET 0) AS fate
+            LATERAL (SELECT {died_at} AS died_at OFFSET 0) AS fate,
+            LATERAL (SELECT CASE state WHEN 'active' THEN {job.is_stuck(layout, "now()", "1", "0")}
+                                OR died_at IS NOT NULL OR {is_first} AND all_jobs > jobs
+                            WHEN 'retry' THEN {is_first} AND id <> first AND start_after <= now() ELSE true
+                            END IS TRUE AS is_suspect) AS judged
             WHERE holder.name = ANY ({names}) AND (
                     state = 'active' AND policy = 'singleton' OR state = 'active' AND policy = 'stately'
                     OR state = 'active' AND policy = 'exclusive'
                     OR state IN ('active', 'retry', 'failed') AND policy = '{_FIFO}')
               AND (jobs > 0 OR policy = 'exclusive')
-              AND CASE state WHEN 'active' THEN {job.is_stuck(layout, "now()", "1", "0")}
-                      OR died_at IS NOT NULL OR {is_first} AND all_jobs > jobs
-                  WHEN 'retry' THEN {is_first} AND id <> first AND start_after <= now() ELSE true END
+              AND (is_suspect OR state = 'active' AND {is_behind})
         ) AS held WHERE rank <= {_KEYS_PER_QUEUE}
     """
 
