@@ -41,7 +41,7 @@ OWN_SCENES = {
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
 def test_every_rule_that_reads_the_systems_own_tables_has_a_scene(backend):
-    for scenes in ("failures", "workers", "storage", "limits"):
+    for scenes in ("failures", "workers", "storage", "limits", "signs"):
         import_module(f"tests.conformance.test_{scenes}")
     claimed = {rule.name for rule in RULES if rule.is_served_by(backend.sections) and not rule.is_served_by(())}
     own = OWN_SCENES.get(backend.name, {})

@@ -91,6 +91,15 @@ class BullMqDriver(Driver):
         | {"active": "running", "completed": "completed", "failed": "failed"}
     )
     fresh_columns = MappingProxyType({"id": "id || '-' || copy", "seq": "seq + copy * 1000"})
+    payload_columns = (("job", "data", "id"),)
+    date_runs = """
+        UPDATE job SET added_at_ms = extract(epoch FROM arrived) * 1000,
+            process_at_ms = process_at_ms - added_at_ms + extract(epoch FROM arrived) * 1000,
+            processed_at_ms = extract(epoch FROM started) * 1000, finished_at_ms = extract(epoch FROM finished) * 1000,
+            attempts_made = starts, attempts_started = starts FROM run WHERE id = run.job;
+        UPDATE event SET created_at_ms = 1000 * extract(epoch FROM CASE
+            WHEN event IN ('added', 'waiting') THEN arrived WHEN event = 'active' THEN started ELSE finished END)
+        FROM run WHERE data->>'jobId' = run.job"""
     index = "job_ready_idx"
     accompanying = MappingProxyType({"missed-schedule report": ["queue-not-draining report"]})
 
@@ -105,7 +114,8 @@ class BullMqDriver(Driver):
             self._queues += 1
             self.node.on(queue, "(await queue.add('first', {})).remove()")
             self.sql("SELECT setval(job_id_seq_name(%s), %s)", queue, 1000 * self._queues)
-        return self.node.add(queue, count, **options, **({"deduplication": {"id": lock}} if lock else {}))
+        options |= {"deduplication": {"id": lock}} if lock else {}
+        return self.node.add(queue, count, task or "task", **options)
 
     def _due(self, queue):
         is_due = "state = 'waiting' OR state = 'delayed' AND process_at_ms <= extract(epoch FROM now()) * 1000"
@@ -130,6 +140,14 @@ class BullMqDriver(Driver):
         moved = f"- (extract(epoch FROM interval '{interval}') * 1000)::int8"
         self.sql(f"UPDATE job SET {', '.join(f'{at} = {at} {moved}' for at in _JOB_TIMES)} WHERE id = ANY (%s)", ids)
         self.sql(f"UPDATE event SET created_at_ms = created_at_ms {moved} WHERE data->>'jobId' = ANY (%s)", ids)
+
+    def clear(self):
+        self.sql("TRUNCATE job, event CASCADE")
+
+    def run_for(self, queue, interval):
+        ids = super().run_for(queue, interval)
+        self.sql("UPDATE job SET locked_until_ms = extract(epoch FROM now()) * 1000 + 30000 WHERE id = ANY (%s)", ids)
+        return ids
 
     def set_payloads(self, queue, expression):
         self.sql(f"UPDATE job SET data = {expression} WHERE queue = %s", queue)

@@ -31,6 +31,11 @@ class CortexDriver(Driver):
         {"pending": "waiting", "processing": "running", "dead": "failed", "archived": "completed"}
     )
     fresh_columns = MappingProxyType({"msg_id": "gen_random_uuid()"})
+    payload_columns = (("messages", "body", "msg_id"), ("archives", "body", "msg_id"))
+    date_runs = """
+        UPDATE archives SET enqueued_at = arrived, visible_after = arrived, timeout_at = finished + interval '1 min',
+            archived_at = finished, retry_count = starts - 1 FROM run WHERE msg_id::text = run.job;
+        UPDATE messages SET enqueued_at = arrived, visible_after = finished FROM run WHERE msg_id::text = run.job"""
 
     def install(self, is_new):
         self.bus, self._added = Bus(self.connection, self.schema), []

@@ -1,7 +1,9 @@
 """What `tests/conformance` needs of each queue system: a way to add jobs, to work on them, and to let time pass."""
 
+import json
 from collections import Counter
 from types import MappingProxyType
+from typing import NamedTuple
 
 from queue_doctor.backends.reader.read_budget import JOBS
 from queue_doctor.db.sql import identifier
@@ -9,17 +11,31 @@ from queue_doctor.db.sql import identifier
 RATE_LIMIT = "HTTP 429 for request {n}"
 
 
+class Run(NamedTuple):
+    """How a finished job went. Times are in seconds."""
+
+    ago: float
+    """Since it finished."""
+    ran: float = 1
+    waited: float = 0
+    starts: int = 1
+    fails: bool = False
+
+
 class Driver:
     """One installation of the real library, or of its fixture. Ids are returned in the order of their jobs.
 
     A subclass gives `install`, `add`, `take`, `work`, `fail_due` and `shift`, and `select_jobs`, a SELECT of the `id`
     and `state` of one queue's jobs. The scene of each further rule that its system claims calls one more method.
+    For `record` it gives `date_runs`, which writes the times of the table `run` into its jobs, and for `set_payload`
+    it gives `payload_columns`: each a table, its payload and its id.
     """
 
     abilities = frozenset()
     """What the scenes may count on: errors, backoff, heartbeats, completions, start_times, leader, rescues, cursors."""
     has_job_rows = True
     """False for a log, in which a message has no state of its own to count or to change."""
+    queues_are_tasks = False
     storm_rule, stuck_rule = "retry-storm", "stuck-jobs"
     """The rules that report jobs which have failed for good, and those of a dead worker."""
     dead_letter_suffix = "_dlq"
@@ -57,11 +73,43 @@ class Driver:
         self.add(queue, count)
         return self.work(queue)
 
+    def record(self, queue, runs, message=RATE_LIMIT):
+        """Has the library finish a job for each `Run`, and dates it so. Returns the ids of those that failed."""
+        runs = sorted(runs, reverse=True)
+        done, lost = ([run for run in runs if run.fails is fails] for fails in (False, True))
+        completed = self.complete(queue, len(done)) if done else []
+        failed = self.fail(queue, len(lost), message) if lost else []
+        jobs = [{"job": str(job), **run._asdict()} for job, run in zip(completed + failed, done + lost, strict=True)]
+        self.sql(
+            """CREATE TEMPORARY TABLE run AS
+               SELECT job, starts, now() - ago * interval '1 s' AS finished,
+                      now() - (ago + ran) * interval '1 s' AS started,
+                      now() - (ago + ran + waited) * interval '1 s' AS arrived
+               FROM json_to_recordset(%s) AS run (job text, starts int, ago float8, ran float8, waited float8)""",
+            json.dumps(jobs),
+        )
+        self.sql(f"{self.date_runs}; DROP TABLE run")
+        return failed
+
+    def clear(self):
+        self.sql(f"TRUNCATE {', '.join(table for table, _, _ in self.payload_columns)} CASCADE")
+
+    def set_payload(self, ids, json_text):
+        for table, column, key in self.payload_columns:
+            self.sql(f"UPDATE {table} SET {column} = %s WHERE {key}::text = ANY (%s)", json_text, [*map(str, ids)])
+
     def die_with(self, queue, count, ago):
         """A worker took this many jobs that long ago, and has not been heard of since."""
         ids = self.take(queue, count)
         self.backdate(queue, ago)
         self.silence(queue, ago)
+        return ids
+
+    def run_for(self, queue, interval):
+        """Adds a job, which a worker that still gives signs of life took that long ago. Returns a list of its id."""
+        ids = self.add(queue, attempts=5)
+        self.take(queue, 1)
+        self.shift(ids, interval)
         return ids
 
     def backdate(self, queue, interval):
@@ -92,6 +140,11 @@ class Driver:
 
     def steps_to_follow(self, finding):
         return [step for step in finding["recovery"] if "sql" in step or "code" in step]
+
+    def retry_of(self, finding):
+        """The printed retry, with its limit raised as its step says."""
+        [sql] = [step["sql"] for step in finding["recovery"] if "LIMIT 1" in step.get("sql", "")]
+        return sql.replace("LIMIT 1", "LIMIT 50")
 
     def paste(self, finding):
         """Runs a finding's commands as printed, in a session with the default search path."""

@@ -131,11 +131,16 @@ class Worker(NodeProcess):
 class GraphileDriver(Driver):
     backend = Graphile()
     abilities = frozenset({"errors", "backoff", "start_times", "rescues"})
+    queues_are_tasks = True
     select_jobs = """SELECT id, CASE WHEN locked_at IS NOT NULL THEN 'running' WHEN attempts < max_attempts
         THEN 'waiting'
                                      ELSE 'failed' END AS state FROM jobs WHERE task_identifier = %s ORDER BY id"""
     phases = MappingProxyType({state: state for state in ("waiting", "running", "failed")})
     fresh_columns = MappingProxyType({"id": "id + copy * 1000"})
+    payload_columns = (("_private_jobs", "payload", "id"),)
+    # A failure puts the job off by its backoff, even after the last attempt.
+    date_runs = """UPDATE _private_jobs SET created_at = arrived, updated_at = arrived,
+                   run_at = finished + exp(attempts) * interval '1 s' FROM run WHERE id::text = run.job"""
     index = "jobs_no_queue_index"
 
     def __init__(self, lab, schema, app=None):

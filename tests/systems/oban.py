@@ -28,6 +28,12 @@ class ObanApp(PythonDriver):
     abilities = frozenset({"errors", "backoff", "heartbeats", "completions", "start_times", "leader", "rescues"})
     stuck = ("heartbeat", "critical")
     fresh_columns = MappingProxyType({"id": "id + copy * 1000"})
+    payload_columns = (("oban_jobs", "args", "id"),)
+    date_runs = """UPDATE oban_jobs SET inserted_at = timezone('UTC', arrived), scheduled_at = timezone('UTC', arrived),
+                       attempted_at = timezone('UTC', started), attempt = starts, max_attempts = starts,
+                       completed_at = CASE state WHEN 'completed' THEN timezone('UTC', finished) END,
+                       discarded_at = CASE state WHEN 'discarded' THEN timezone('UTC', finished) END
+                   FROM run WHERE id::text = run.job"""
     leaders = "oban_leaders"
     select_jobs = "SELECT id, state::text FROM oban_jobs WHERE queue = %s"
     phases = MappingProxyType(

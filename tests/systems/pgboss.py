@@ -33,6 +33,9 @@ class PgBossDriver(Driver):
         | {state: state for state in ("completed", "failed", "cancelled")}
     )
     fresh_columns = MappingProxyType({"id": "gen_random_uuid()"})
+    payload_columns = (("job", "data", "id"),)
+    date_runs = """UPDATE job SET created_on = arrived, start_after = arrived, started_on = started,
+                   completed_on = finished, retry_count = starts - 1 FROM run WHERE id::text = run.job"""
 
     def install(self, is_new):
         self.node, self._added = self.lab.start(schema=self.schema), []
@@ -51,6 +54,11 @@ class PgBossDriver(Driver):
         ]
         self._added += ids
         return ids
+
+    def complete(self, queue, count):
+        self.add(queue, 0)
+        self.node.insert(queue, [{"data": {"n": n}} for n in range(count)])
+        return self.work(queue)
 
     def take(self, queue, count):
         ids = [job["id"] for job in self.node.fetch(queue, {"batchSize": count})] if count else []
@@ -71,6 +79,12 @@ class PgBossDriver(Driver):
 
     def shift(self, ids, interval):
         self.move_times("job", " ".join(JOB_TIMES), ids, interval)
+
+    def run_for(self, queue, interval):
+        ids = super().run_for(queue, interval)
+        self.sql("UPDATE job SET expire_seconds = 23 * 3600 WHERE id = ANY (%s::uuid[])", ids)
+        pgboss_scenes.supervised(self.lab)
+        return ids
 
     def silence(self, queue, interval):
         pgboss_scenes.supervised(self.lab)

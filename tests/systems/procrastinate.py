@@ -23,6 +23,12 @@ class ProcrastinateApp(PythonDriver):
     abilities = frozenset({"backoff", "heartbeats", "completions", "start_times"})
     stuck = ("heartbeat", "critical")
     fresh_columns = MappingProxyType({"id": "id + copy * 1000"})
+    payload_columns = (("procrastinate_jobs", "args", "id"),)
+    date_runs = """
+        UPDATE procrastinate_jobs SET attempts = starts FROM run WHERE id::text = run.job;
+        UPDATE procrastinate_events
+        SET at = CASE type WHEN 'deferred' THEN arrived WHEN 'started' THEN started ELSE finished END
+        FROM run WHERE job_id::text = run.job"""
     select_jobs = "SELECT id, status::text AS state FROM procrastinate_jobs WHERE queue_name = %s"
     phases = MappingProxyType(
         {"todo": "waiting", "doing": "running", "succeeded": "completed", "failed": "failed", "cancelled": "cancelled"}
