@@ -61,7 +61,7 @@ class SliceArguments(Input):
     slice_by: Annotated[Name, AfterValidator(_slice_by)] | None = None
     """With sliceValue, only the jobs of one slice, as a finding's evidence names it: task, worker, key, group, or
     payload.FIELD for a top-level field."""
-    slice_value: Annotated[str, Field(max_length=1000), AfterValidator(storable)] | None = None
+    slice_value: Name | None = None
 
     def wanted_slice(self, *, hides_payloads: bool) -> Slice | None:
         if (self.slice_by is None) != (self.slice_value is None):

@@ -34,6 +34,7 @@ _NOTABLE_SHARE = 0.03
 _MOST_OF_THE_TROUBLE = 0.8
 _FAR_LESS = 3
 _AFTERMATH = timedelta(minutes=5)
+_EMPTY = '""'
 _SPELT_OUT = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4})")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _UNDECODABLE = r"\\u0000|\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f].."
@@ -63,6 +64,8 @@ def in_slice(system: System, wanted: Slice) -> str:
 
 def _readings(shown: str) -> list[str]:
     """What a text can stand for, since an answer spells out characters such as a line break."""
+    if shown == _EMPTY:
+        return [shown, ""]
     meant = _SPELT_OUT.sub(lambda found: found[0].encode().decode("unicode_escape"), shown)
     is_other = meant != shown and printable(meant) == shown and not _UNSTORABLE.search(meant)
     return [shown, meant] if is_other else [shown]
@@ -194,7 +197,7 @@ def _masked(found: Slice, payload: str) -> Slice:
         return Slice(PAYLOAD + MASK, MASK)
     value = shown[_one_line(name)]
     is_harmless = value in (whole[name], _one_line(found.value))
-    return Slice(printable(found.by), printable(found.value) if is_harmless else str(value))
+    return Slice(printable(found.by), (printable(found.value) or _EMPTY) if is_harmless else str(value))
 
 
 def _one_line(text: str) -> str:
