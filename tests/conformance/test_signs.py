@@ -58,13 +58,13 @@ def test_a_producer_that_stopped_is_told_from_one_that_is_between_two_jobs(syste
 @systems(rule="run-time-changed", but=[*OLDER, *FORGETFUL])
 def test_jobs_that_became_slow_or_instant_are_told_from_those_that_always_were(system):
     for queue, before, now in (("slower", 3, 60), ("faster", 30, 0.01), ("steady", 60, 70)):
-        system.record(queue, past(4, ran=before) + lately(4, 240, ran=now))
+        system.record(queue, past(ran=before) + lately(8, 100, ran=now))
     slower, faster = seen(system, "run-time-changed slower", "run-time-changed faster")
     assert (slower["summary"], slower["severity"]) == ("A job of slower takes 1m, usually 3s.", "warning")
     assert evidence(slower, "kind", "runSeconds", "usualRunSeconds") == ("slower", 60, 3)
     assert (faster["summary"], faster["severity"]) == ("A job of faster takes 10 ms, usually 30s.", "warning")
     assert evidence(faster, "kind", "runSeconds", "usualRunSeconds") == ("faster", 0.01, 30)
-    assert (total(slower, "finished"), {ran.total_seconds() for [ran] in proof(slower, "run_time")}) == (4, {60})
+    assert (total(slower, "finished"), {ran.total_seconds() for [ran] in proof(slower, "run_time")}) == (8, {60})
 
 
 @systems(rule="run-time-changed")
@@ -99,7 +99,11 @@ def test_a_job_that_has_run_far_longer_than_usual_is_taken_back_once(system, tmp
 def test_a_slow_run_of_failures_is_told_from_one_that_is_over_and_is_retried(system):
     failed = system.record("export", lately(6, HOUR, fails=True))
     # Where successes are on record, one of them ends even a long run of failures.
-    mended = [*lately(5, HOUR, fails=True), Run(10)] if "completions" in system.abilities else [Run(HOUR, fails=True)]
+    mended = (
+        [*(Run(n * HOUR, fails=True) for n in range(1, 7)), Run(10)]
+        if "completions" in system.abilities
+        else [Run(HOUR, fails=True)]
+    )
     lost = system.record("mended", mended)
     failing = reported(system, "failure-rate", "export")
     if "completions" in system.abilities:

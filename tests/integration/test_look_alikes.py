@@ -76,7 +76,9 @@ def test_a_queue_whose_successes_bullmq_deletes_is_not_one_in_which_nothing_succ
     failed = bull.record("views", [Run(minutes * 60, fails=True) for minutes in (70, 95, 160, 170, 260, 330)])
     for place, job in enumerate(failed):
         bull.sql("UPDATE job SET id = %s WHERE id = %s", str(20 * place + 1), job)
-    bull.node.add("views", 6, **({"removeOnComplete": on_job} if on_job else {}))
+    # A limit on the count keeps only the latest, which are all of the other task.
+    for task in ("task", "other"):
+        bull.node.add("views", 3, task, **({"removeOnComplete": on_job} if on_job else {}))
     bull.node.work("views", 6, **({"removeOnComplete": on_worker} if on_worker else {}))
     assert alarms(bull) == []
 
