@@ -98,12 +98,9 @@ def test_a_job_that_has_run_far_longer_than_usual_is_taken_back_once(system, tmp
 @systems(rule="failure-rate", but=OLDER)
 def test_a_slow_run_of_failures_is_told_from_one_that_is_over_and_is_retried(system):
     failed = system.record("export", lately(6, HOUR, fails=True))
-    # Where successes are on record, one of them ends even a long run of failures.
-    mended = (
-        [*(Run(n * HOUR, fails=True) for n in range(1, 7)), Run(10)]
-        if "completions" in system.abilities
-        else [Run(HOUR, fails=True)]
-    )
+    mended = [Run(hours * HOUR, fails=True) for hours in (1, 2, 3)]
+    if "completions" in system.abilities:
+        mended += [*past(10), Run(10)]
     lost = system.record("mended", mended)
     failing = reported(system, "failure-rate", "export")
     if "completions" in system.abilities:
