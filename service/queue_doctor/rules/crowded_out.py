@@ -64,8 +64,9 @@ def crowded_out(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
             summary=f"{clause}: it has {found.due:,} due, and their {prose.plural(jobs, 'job')} "
             f"{'has' if jobs == 1 else 'have'} waited up to {prose.duration(snapshot.now - first_at)} behind it."
             f"{reader.outlook(backlog).clearing}",
-            explanation="They share their workers, which take the jobs in order. The others are not broken, and will "
-            "run when the line reaches them.",
+            explanation="They share their workers, which take the jobs in order. The others are not broken, "
+            "but none runs "
+            "until the line reaches it.",
             evidence={
                 **task_evidence(found.task),
                 "due": found.due,

@@ -198,7 +198,7 @@ def _risen(snapshot: Snapshot, series: Series, failing: Sequence[FailingTask]) -
     if streak.jobs < fewest or streak.share < max(bar, thresholds.storm_min_failure_share):
         return None
     usually = "" if usual_share is None else f", usually {prose.fine_percent(usual_share)}"
-    verb = "fails" if streak.ongoing else "failed"
+    verb = "fails" if streak.ongoing and runs[-1].has_failed else "failed"
     about = "about " * (streak.jobs != streak.sampled)
     return _Verdict(
         "risen",
@@ -245,7 +245,10 @@ def _piling_up(
     if earlier is not None and per_day < thresholds.unusual_factor * earlier and share < _MOST_JOBS:
         return None
     if share >= thresholds.storm_min_failure_share:
-        why = f"By their ids, they are at least {prose.percent(min(1, share))} of the jobs that were added meanwhile."
+        why = (
+            f"By their ids, they are {'all' if share >= 1 else f'at least {prose.percent(share)}'} of the jobs "
+            f"that were added meanwhile."
+        )
     elif is_clockwork(times) and gaps[len(gaps) // 2] >= 60:
         why = f"They were added every {prose.duration(gaps[len(gaps) // 2])}, so it seems that every one fails."
     elif earlier is not None and failing.count >= 2 * _FEWEST_JOBS:

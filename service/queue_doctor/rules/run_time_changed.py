@@ -136,7 +136,7 @@ def _still_running(snapshot: Snapshot, found: LongRuns) -> Problem:
                 Risk.NONE,
                 "Read the job with job_detail, and find out whether its worker is alive and what it waits for.",
             ),
-            Advice(Risk.RERUNS, "If it hangs, stop that worker and start another."),
+            Advice(Risk.RERUNS, "If the worker is alive and hangs, stop it and start another."),
             Advice(
                 Risk.RERUNS,
                 "Once the worker is gone, have the queue take the job back. It starts again from the top.",
@@ -165,7 +165,7 @@ def _changed(snapshot: Snapshot, series: Series) -> Problem | None:
     latest = max(finished_since(timed, now - thresholds.not_draining_after_seconds), timed[-_LATEST_RUNS:], key=len)
     # A few runs are enough if each of them is longer than any usually is. The fewest are for a job that runs seldom.
     few = 1 if 12 * usual.mean_arrivals_per_hour < 1 else 2 if 3 * usual.mean_arrivals_per_hour < 1 else _FEWEST_RUNS
-    for runs in (latest, timed[-few:]):
+    for runs in (latest, timed[-few:] if len(latest) <= _LATEST_RUNS else ()):
         if len(times := sorted(_ran(run) or 0 for run in runs)) < few:
             continue
         typical, quick, slow = median(times), times[len(times) // 4], times[-1 - len(times) // 4]

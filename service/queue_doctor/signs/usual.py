@@ -67,6 +67,10 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
     stops_with_work = sorted(each.longest_stop for each in past.hours.values() if each.arrived or each.longest_wait)
     common_stop = 3 * stops_with_work[2 * len(stops_with_work) // 3] if stops_with_work else 0
     stop = past.peak(attrgetter("longest_stop"), common_stop)[0]
+    # A record that is little but one stop, and the batch run that ended it, is of a queue that is served in batches.
+    longest_stop = max(past.peaks(attrgetter("longest_stop")), default=(0, 0))[0]
+    if longest_stop >= max(_LULL, _MOSTLY * HOUR * len(stops_with_work)):
+        stop = longest_stop
 
     def on_a_bad_day(measure: Measure) -> float:
         return max(past.at_this_time(measure), median_high([max(map(measure, day)) for day in days] or [0]))
@@ -152,7 +156,7 @@ class _Past:
 
     def peak(self, measure: Measure, most_at_any_time: float = math.inf) -> tuple[float, bool]:
         """How high an age may climb now, and whether its peaks keep to one time of day."""
-        peaks = sorted(self._peaks(measure), reverse=True)
+        peaks = sorted(self.peaks(measure), reverse=True)
         every_other_day = max(2, len(self.windows(DAY)) // 2)
         routine = peaks[every_other_day - 1][0] if len(peaks) >= every_other_day else 0
         ends = [at for height, at in peaks if height >= routine / 2]
@@ -160,7 +164,7 @@ class _Past:
         is_daily = routine > 0 and together >= _MOSTLY * len(ends)
         return max(self.at_this_time(measure), 0 if is_daily else min(routine, most_at_any_time)), is_daily
 
-    def _peaks(self, measure: Measure) -> list[tuple[float, int]]:
+    def peaks(self, measure: Measure) -> list[tuple[float, int]]:
         """The height and the hour of each climb in the last eight days that has come down again."""
         peaks, top = [], (0.0, 0)
         for at, each in self.hours.items():

@@ -75,7 +75,9 @@ def label(backlog: QueueBacklog) -> str:
 
 
 def waits_in_words(backlog: QueueBacklog, now: datetime, usual: float | None) -> str:
-    usually = "" if usual is None else f", usually up to {prose.duration(max(1, usual))}"
+    usually = (
+        "" if usual is None else f", usually up to {prose.duration(max(1, usual))}{' by this time' * (usual >= HOUR)}"
+    )
     return f"{backlog.due:,} due, the oldest for {prose.duration(now - backlog.oldest_due_at)}{usually}."
 
 
@@ -278,7 +280,7 @@ class BacklogReader:
             and (ended_at := end_of_stop(backlog, self._snapshot, patience))
             and not self._is_slower_than_usual(backlog)
         ):
-            kind, state, excuse = Kind.RECOVERING, "is recovering", "It needs no help while this pace lasts."
+            kind, state, excuse = Kind.RECOVERING, "is recovering", "More workers would clear it sooner."
             why = f"It is working off what gathered while nothing was taken, until {prose.moment(moment_of(ended_at))}."
             outlook = replace(
                 outlook, changed=Change.UNKNOWN, reason="", evidence={**outlook.evidence, "changed": Change.UNKNOWN}
@@ -322,6 +324,11 @@ class BacklogReader:
             return "The jobs that wait have a low priority."
         return "Newer jobs go first, so those that wait seem to have a lower priority." if is_overtaken else ""
 
+    def _what_decided(self, backlog: QueueBacklog) -> str:
+        if self._tuning.for_queue(backlog.queue).is_set("not_draining_after_seconds"):
+            return " The notDrainingAfterSeconds that has been set decides, whatever is usual."
+        return f" {NO_USUAL}" if self.usual_wait(backlog) is None else ""
+
     def _stopped(self, backlog: QueueBacklog, waited: float, patience: float) -> BacklogState:
         idle = self._idle_seconds(backlog)
         lead = "Only stuck jobs are marked as running" if backlog.queue in self._stuck else "Nothing is running"
@@ -342,7 +349,7 @@ class BacklogReader:
             Kind.NO_CONSUMER if backlog.has_consumer is False else Kind.STOPPED,
             Severity.CRITICAL if is_emergency else Severity.WARNING,
             "is not draining",
-            why + consumer[backlog.has_consumer] + f" {NO_USUAL}" * (self.usual_wait(backlog) is None),
+            why + consumer[backlog.has_consumer] + self._what_decided(backlog),
             "Check that a live process consumes exactly this name, and decide whether the old work is still wanted.",
         )
 

@@ -108,8 +108,12 @@ def outlook_of(
     held, pace = snapshot.get(HeldKeys), _steady_pace(backlog, snapshot, trend)
     keys = [key for key in (held.keys if held else ()) if key.queue == backlog.queue and key.waiting]
     if 2 * long_runs >= backlog.running > 0:
-        changed, running = Change.LONG_JOBS, prose.plural(backlog.running, "running job")
-        reason = f"{long_runs:,} of its {running} {'has' if long_runs == 1 else 'have'} run far longer than usual."
+        jobs = (
+            "Its running job has"
+            if backlog.running == 1
+            else f"{long_runs:,} of its running jobs {'has' if long_runs == 1 else 'have'}"
+        )
+        changed, reason = Change.LONG_JOBS, f"{jobs} run far longer than usual."
     elif (behind_keys := sum(key.waiting for key in keys)) >= _MOST * backlog.due:
         which = f'the key "{prose.key(keys[0].key)}"' if len(keys) == 1 else f"{len(keys):,} keys"
         changed, reason = Change.KEYS, f"{behind_keys:,} of them run one at a time, behind {which}."
