@@ -82,7 +82,7 @@ def test_a_storm_stays_until_its_last_job_is_retried(boss):
     boss.lab.sql(boss.retry_of(storm).replace("LIMIT 50", "LIMIT 11"))
     assert len(boss.work("render")) == 11
     rest = first_of(boss)
-    assert (rest["id"], "19 failed jobs left from a storm, of 30" in rest["summary"]) == (storm["id"], True)
+    assert (rest["id"], "19 failed jobs left from a storm of 30" in rest["summary"]) == (storm["id"], True)
     boss.lab.sql(boss.retry_of(rest))
     assert (len(boss.work("render")), report_of(boss.lab)) == (19, [])
 

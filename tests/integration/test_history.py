@@ -70,7 +70,7 @@ def test_a_storm_stays_until_its_last_job_is_dealt_with(lab, system, path):
     delete(system, ids[2:])
     few = after(0)
     assert (few["severity"], few["since"]) == ("warning", over["since"])
-    assert few["summary"].startswith("mail has 2 failed jobs left from a storm, of 25")
+    assert few["summary"].startswith("mail has 2 failed jobs left from a storm of 25")
     old = after(48)
     assert (old["severity"], old["evidence"]["failures"]) == ("info", 2)
 

@@ -47,7 +47,7 @@ async def soak(seed, days, pgboss_version):
     show("Diagnoses", watch.diagnoses)
     show("Notes", watch.notes)
     show("Unchecked", watch.unchecked)
-    show("Warnings excused, for a nightly queue that can have no history", watch.excused)
+    show("Warnings excused, for a nightly queue that has no history yet", watch.excused)
     show("False alarms", watch.alarms)
     missed = [fault for fault, is_reported in planted.items() if not is_reported]
     print(f"Planted faults: {len(planted)}. Missed: {', '.join(missed) or 'none'}")

@@ -6,10 +6,12 @@ from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.model.callers import Caller
 from queue_doctor.tools import find_tool
 from queue_doctor.tools.tool import Context
-from tests.soak.life import NIGHTLY
+from tests.soak.life import DAY, NIGHTLY
 from tests.soak.timeline import A_POLL
 
 _ONE_SHOT_EVERY = 7
+_LEARNING = 5 * DAY
+"""Two working days, and the weekend between them."""
 
 
 async def diagnose(doctor):
@@ -17,7 +19,7 @@ async def diagnose(doctor):
 
 
 def _has_no_history(finding):
-    """graphile-worker deletes what it finishes, so each nightly wait is a first one, and looks like a lost consumer."""
+    """graphile-worker deletes what it finishes, so a nightly wait looks like a lost consumer until it is remembered."""
     is_nightly = (finding.backend, finding.queues) == ("graphile", [NIGHTLY])
     return is_nightly and finding.rule in ("queue-not-draining", "unknown-handler")
 
@@ -26,6 +28,7 @@ class Watch:
     def __init__(self, world, service, seed):
         self._world, self.service, self._seed = world, service, seed
         self.diagnoses, self.notes, self.unchecked = Counter(), Counter(), Counter()
+        self._first_look = None
         self.excused, self.alarms = Counter(), Counter()
 
     async def look(self):
@@ -38,6 +41,7 @@ class Watch:
 
     def _score(self, doctor, report):
         self.diagnoses[doctor] += 1
+        self._first_look = self._first_look or report.checked_at
         when = f"seed {self._seed}, {report.checked_at:%a %F %T}, {doctor}"
         if not report.complete:
             self._alarm("incomplete", f"INCOMPLETE {when}: {report.summary}")
@@ -46,7 +50,9 @@ class Watch:
             kind = f"{finding.rule} in {finding.backend}"
             if finding.severity == "info":
                 self.notes[kind] += 1
-            elif _has_no_history(finding):
+            elif _has_no_history(finding) and (
+                doctor == "one-shot" or report.checked_at < self._first_look + _LEARNING
+            ):
                 self.excused[kind] += 1
             else:
                 details = finding.model_dump_json(include={"severity", "summary", "explanation", "evidence"})

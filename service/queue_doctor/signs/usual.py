@@ -64,8 +64,8 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
     silence, has_daily_silence = past.peak(attrgetter("longest_silence"))
     stops = sorted(each.longest_stop for each in past.hours.values())
     # Workers that start on demand leave work waiting in most hours that have any. A pause or an outage does not.
-    stops_with_work = sorted(each.longest_stop for each in past.hours.values() if each.arrived or each.longest_wait)
-    common_stop = 3 * stops_with_work[2 * len(stops_with_work) // 3] if stops_with_work else 0
+    stops_with_work = [each.longest_stop for each in past.hours.values() if each.arrived or each.longest_wait]
+    common_stop = 3 * median_low(stops_with_work or [0])
     stop = past.peak(attrgetter("longest_stop"), common_stop)[0]
     # A record that is little but one stop, and the batch run that ended it, is of a queue that is served in batches.
     longest_stop = max(past.peaks(attrgetter("longest_stop")), default=(0, 0))[0]
@@ -85,7 +85,8 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
         longest_stop=max(stop, stops[len(stops) // 4] if stops[3:] else 0),
         longest_silence=silence,
         has_daily_silence=has_daily_silence,
-        arrivals_per_hour=median(means or arrivals) if finished else None,
+        # The first and the last hour of a record are not whole.
+        arrivals_per_hour=median(means or arrivals[1:-1]) if finished and (means or arrivals[2:]) else None,
         fewest_arrivals_per_hour=min([*lows, *weekly_lows], default=0),
         most_arrivals_per_hour=max(arrivals, default=0),
         mean_arrivals_per_hour=sum(arrivals) / max(1, len(arrivals)),

@@ -154,6 +154,8 @@ def _what_moved(
     elif before:
         rate, then = before.arrived / before.seconds, "before that"
         run = mean_run = before.busy_seconds and before.busy_seconds / before.finished
+    elif usual:
+        run, mean_run = usual.run, usual.mean_run
     changes = []
     if rate and backlog.due >= _FEWEST_FINISHED / 2:
         # A load that came at once has left no trace in the latest arrivals.

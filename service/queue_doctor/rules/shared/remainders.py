@@ -117,7 +117,7 @@ def _remainder(
     )
     queue, playbook, selector = storm.queue, PLAYBOOKS[error.error_class], select_errors(error.groups, groups)
     cause = f'"{error.message}"' if error.error_class is ErrorClass.UNKNOWN else playbook.cause
-    of_them = f", of {storm.jobs:,}" * (storm.jobs > left)
+    of_them = f" of {storm.jobs:,}" * (storm.jobs > left)
     return Problem(
         subject=subject,
         severity=Severity.WARNING if storm.until > snapshot.window_start else Severity.INFO,
