@@ -154,9 +154,7 @@ def _summary(
         if (counts := snapshot.get(JobCounts)) and name in counts.by_queue
     )
     if failed and not rule and not silenced and _status(problems, complete=True) is Status.HEALTHY:
-        summary += (
-            f" {prose.plural(failed, 'job')} failed in the window, which is no storm and not clearly more than usual."
-        )
+        summary += f" {prose.plural(failed, 'job')} failed in the window, which no rule counts as a fault."
     if _status(problems, complete=True) is Status.HEALTHY and (blind := sum(gap.applies for gap in gaps)):
         summary += f" {prose.plural(blind, 'check')} could not be made."
     return summary

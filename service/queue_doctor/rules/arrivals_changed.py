@@ -62,8 +62,8 @@ def arrivals_changed(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
     `kind`:
 
     - `stopped`: nothing has arrived for `notDrainingAfterSeconds`, and for longer than the longest usual gap by more
-      than chance explains. Where jobs come like clockwork, twice the gap is enough. After three days it is a note.
-      Queues that fell silent together are one finding.
+      than chance explains. Where jobs come like clockwork, twice the gap is enough. It is a note after three days, with
+      under six hours on record, or if another task began just then. Queues that fell silent together are one finding.
     - `fell`: in the last hour, `unusualFactor` times fewer arrived than usual, and under half as many as on the
       quietest day.
     - `surged`: for an hour, `unusualFactor` times as many have arrived as in its busiest hour. It is a note, and a
@@ -102,8 +102,10 @@ def _last_arrival(snapshot: Snapshot, series: Series, counts: Counts) -> float:
     times = [at for each in own if series.task in (None, each.task) for at in each.started_at]
     if series.task is None:
         times += [now] * bool(counts.waiting or (counts.active and not own))
-    # A job that is being retried may be a new one.
-    return now if counts.retrying > _FEW_RETRIES else max([0, *times, *(run.arrived_at for run in series.runs)])
+    last = max([0, *times, *(run.arrived_at for run in series.runs)])
+    # The jobs that are being retried may be all that has arrived since.
+    expected = (now - last) * (series.usual.mean_arrivals_per_hour if series.usual else 0) / HOUR
+    return now if counts.retrying > max(_FEW_RETRIES, expected / 4) else last
 
 
 def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | None:
@@ -127,7 +129,9 @@ def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | No
         else HOUR / max(usual.arrivals_per_hour or 0, usual.mean_arrivals_per_hour, 1e-3)
     )
     usually = f"usually one comes every {prose.run_time(gap)}"
-    if usual.has_daily_silence and not is_regular and longest > _CHANCE_MARGIN * gap:
+    if _daily_gaps(arrivals) and not is_regular:
+        usually = "usually they come every day, and would have by now"
+    elif usual.has_daily_silence and not is_regular and longest > _CHANCE_MARGIN * gap:
         usually = f"at this time of day the gap is usually under {prose.duration(longest)}"
     about = "about " * (series.runs[-1].weight > 1)
     why = (
@@ -135,12 +139,8 @@ def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | No
         "or its sends are lost."
     )
     if counts.deferred:
-        why += f" {prose.plural(counts.deferred, 'job')} in the queue {'is' if counts.deferred == 1 else 'are'} "
-        "set for later: check those times."
-    doubt = " It may just be the weekend: there is none on record." * may_be_the_weekend(
-        usual, moment_of(last), snapshot.now
-    )
-    doubt += " After so long, it may have been retired." * (silence > _RETIRED)
+        why += f" Check the times of the {prose.plural(counts.deferred, 'job')} set for later."
+    doubt = _doubt(snapshot, series, arrivals, last)
     clause = f"nothing has arrived in {series.name} for {about}{prose.duration(silence)}"
     return Problem(
         subject=[series.queue],
@@ -175,10 +175,31 @@ def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | No
     )
 
 
+def _doubt(snapshot: Snapshot, series: Series, arrivals: Sequence[float], last: float) -> str:
+    """Why a silence may be meant. Led by a space, or empty."""
+    tasks = snapshot[Runs].by_task[series.queue] if series.task else {}
+    firsts = {task: min(run.arrived_at for run in runs) for task, runs in tasks.items() if runs[_FEWEST_JOBS:]}
+    if heir := next((task for task, at in firsts.items() if task != series.task and abs(at - last) <= HOUR), None):
+        return f' The task "{prose.key(heir)}" began then, so it may have been renamed.'
+    if may_be_the_weekend(series.usual, moment_of(last), snapshot.now):
+        return " It may just be the weekend: there is none on record."
+    if arrivals[-1] - arrivals[0] < _ALL_DAY / (4 if is_clockwork(arrivals) else 2):
+        return " Only a few hours are on record, so this may have been a one-off load."
+    return " After so long, it may have been retired." * (snapshot.now.timestamp() - last > _RETIRED)
+
+
+def _daily_gaps(arrivals: Sequence[float]) -> list[float]:
+    """The gaps between the batches, if they come at about one time on nearly every day."""
+    long = [after - before for before, after in pairwise(arrivals) if after - before > _ALL_DAY]
+    days = [gap for gap in long if abs(gap - _DAY) < _ALL_DAY / 2]
+    return days if len(days) >= max(3, 0.75 * len(long)) and max(days) - min(days) < 4 * HOUR else []
+
+
 def _is_beyond_chance(usual: Usual, arrivals: Sequence[float], now: float, last: float, longest: float) -> bool:
     """Whether the record shows that work comes at this time, and not only that some once came."""
     span, silence, is_regular = arrivals[-1] - arrivals[0], now - last, is_clockwork(arrivals)
-    if span < max(_ALL_DAY / (4 if is_regular and len(arrivals) >= _COUNTABLE else 1), min(silence, _RETIRED) / 2):
+    is_plentiful = len(arrivals) >= _COUNTABLE * (1 if is_regular else 10)
+    if span < max(HOUR / 2 if is_plentiful else _ALL_DAY, min(silence, _RETIRED) / 2):
         return False
     if is_regular:
         return True
@@ -198,8 +219,8 @@ def _is_beyond_chance(usual: Usual, arrivals: Sequence[float], now: float, last:
     if silence <= _CHANCE_MARGIN * longest:
         return expected >= _MANY_MISSED
     # A daily batch is late once it is well outside the times at which it has come.
-    days = [gap for before, after in pairwise(minutes) if _ALL_DAY < (gap := after - before) < _DAY + _ALL_DAY]
-    is_batch = len(days) > 2 and silence > max(days) + max(HOUR, 2 * (max(days) - min(days)))
+    days = _daily_gaps(arrivals)
+    is_batch = bool(days) and silence > max(days) + max(HOUR, 2 * (max(days) - min(days)))
     return is_batch or max(expected, len(minutes) * silence / span * (not usual.has_daily_silence)) >= _MANY_MISSED / 2
 
 
@@ -220,8 +241,10 @@ def _all_at_once(parts: Sequence[Problem], snapshot: Snapshot) -> Problem:
 
 def _rate_changed(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | None:
     usual, now, factor = series.usual, snapshot.now.timestamp(), series.thresholds.unusual_factor
-    if usual is None or usual.days < 2 or usual.arrivals_per_hour is None or not series.runs:
+    if usual is None or not usual.days or usual.arrivals_per_hour is None or not series.runs:
         return None
+    # One earlier day may itself have been odd.
+    factor *= 1 if usual.days > 1 else factor
     lately = [run for run in finished_since(series.runs, now - HOUR) if run.arrived_at >= now - HOUR]
     arrived = sum(run.weight for run in lately) + counts.waiting + counts.active + counts.retrying
     thirds = [

@@ -7,7 +7,7 @@ from itertools import pairwise
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.failures import Ending, ErrorClass, Failures
-from queue_doctor.model.queues import Counts, JobCounts, Queues
+from queue_doctor.model.queues import JobCounts, Queues
 from queue_doctor.model.runs import NO_TASK, FailingTask, FailingTasks, Runs
 from queue_doctor.model.slices import Slices
 from queue_doctor.model.snapshot import Cause, Snapshot
@@ -17,6 +17,7 @@ from queue_doctor.model.verdict import Advice, BlindSpot, CauseHints, Problem, R
 from queue_doctor.rules.shared import shared_keys
 from queue_doctor.rules.shared.failed_work import avoid_for, first_steps, retry_step, slice_of
 from queue_doctor.rules.shared.playbooks import PLAYBOOKS
+from queue_doctor.rules.shared.routine_failures import earlier_per_day
 from queue_doctor.rules.shared.rule import rule
 from queue_doctor.rules.shared.streaks import worst_streak
 from queue_doctor.rules.shared.usual import (
@@ -37,8 +38,7 @@ from queue_doctor.triage.fingerprint import Error, distinct_errors
 from queue_doctor.triage.selector import select_errors
 
 _FEWEST_JOBS, _FEWEST_IF_UNHEARD_OF = 5, 3
-_MOST_JOBS = 0.5
-_EARLIER_DAYS = timedelta(days=2)
+_MOST_JOBS, _SMALLEST_SHARE = 0.5, 0.03
 _MARGIN = timedelta(minutes=1)
 _BESIDE = 120
 
@@ -78,8 +78,9 @@ def failure_rate(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Blind
     - `nothing_succeeds`: since the last success, five jobs have failed over `notDrainingAfterSeconds` or more. Three
       are enough where failures are rare.
     - `risen`: in some stretch of the window, `stormMinFailureShare` of the jobs failed: `unusualFactor` times the
-      usual, and more than chance or an ordinary day's worst hour explains. With no usual, half of them must. It takes
-      five jobs, or ten if it has ended, or `stormMinFailures` if it was shorter than `notDrainingAfterSeconds`.
+      usual, and more than chance or an ordinary day's worst hour explains. From `stormMinFailures` jobs, 3% is enough.
+      With no usual, half of them must fail. It takes five jobs, or ten if it has ended, or `stormMinFailures` if it was
+      shorter than `notDrainingAfterSeconds`.
     - `piling_up`: successes are not on record. Five jobs have failed for good or for the fifth time, mostly with one
       error, and they are a large share of the ids, or come like clockwork, or are `unusualFactor` times as many as on
       earlier days.
@@ -112,7 +113,7 @@ def failure_rate(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Blind
         elif (
             not is_kept
             and (jobs := sum(each.count for each in failing)) >= thresholds.storm_min_failures
-            and not _earlier_per_day(snapshot, queue)
+            and not earlier_per_day(snapshot, queue)
         ):
             why = "Its successes are not on record, so this may or may not be an everyday share."
             yield BlindSpot(queue, Cause.UNSUPPORTED, f"{prose.plural(jobs, 'job')} failed in the window. {why}")
@@ -195,7 +196,14 @@ def _risen(snapshot: Snapshot, series: Series, failing: Sequence[FailingTask]) -
     fewest = thresholds.storm_min_failures
     if usual and streak.seconds >= thresholds.not_draining_after_seconds:
         fewest = _fewest(thresholds, _FEWEST_JOBS * (2 if streak.is_outlived else 1))
-    if streak.jobs < fewest or streak.share < max(bar, thresholds.storm_min_failure_share):
+    floor = thresholds.storm_min_failure_share
+    if (
+        usual_share is not None
+        and streak.jobs >= thresholds.storm_min_failures
+        and not thresholds.is_set("storm_min_failure_share")
+    ):
+        floor = _SMALLEST_SHARE
+    if streak.jobs < fewest or streak.share < max(bar, floor):
         return None
     usually = "" if usual_share is None else f", usually {prose.fine_percent(usual_share)}"
     verb = "fails" if streak.ongoing and runs[-1].has_failed else "failed"
@@ -214,18 +222,6 @@ def _risen(snapshot: Snapshot, series: Series, failing: Sequence[FailingTask]) -
     )
 
 
-def _earlier_per_day(snapshot: Snapshot, queue: str) -> float | None:
-    """How many jobs failed for good on a day before the window, where that is known."""
-    counts, usual = snapshot.get(JobCounts), usual_for(snapshot, queue)
-    if counts is None or "failed" in counts.unknown:
-        return None
-    own = counts.by_queue.get(queue, Counts())
-    record = snapshot.window_start - (own.oldest_failed_at or snapshot.now)
-    if usual and usual.days > 1:
-        record = max(record, timedelta(seconds=usual.record_seconds) - snapshot.window)
-    return (own.failed - own.failed_in_window) / (record / timedelta(days=1)) if record >= _EARLIER_DAYS / 2 else None
-
-
 def _piling_up(
     snapshot: Snapshot, failing: FailingTask, errors: Sequence[Error], thresholds: Thresholds
 ) -> _Verdict | None:
@@ -239,7 +235,7 @@ def _piling_up(
         return None
     share, earlier = (
         failing.count / (failing.added_meanwhile or float("inf")),
-        _earlier_per_day(snapshot, failing.queue),
+        earlier_per_day(snapshot, failing.queue),
     )
     per_day = failing.count / (snapshot.window / timedelta(days=1))
     if earlier is not None and per_day < thresholds.unusual_factor * earlier and share < _MOST_JOBS:
@@ -308,7 +304,8 @@ def _fault(
     )
     groups, start = snapshot[Failures].by_queue[queue], max(verdict.since, snapshot.window_start) - _MARGIN
     if is_dominant and error.says_something:
-        cause = f'"{error.message}"' if error.error_class is ErrorClass.UNKNOWN else PLAYBOOKS[error.error_class].cause
+        cause = f'"{error.message}"'
+        cause += f" ({PLAYBOOKS[error.error_class].cause})" * (error.error_class is not ErrorClass.UNKNOWN)
         summary += f" {'The error' if error.count == total else 'The commonest error'}: {cause}."
     if is_dominant:
         advice = [*first_steps(snapshot, queue, error, ongoing=verdict.ongoing)]

@@ -9,6 +9,7 @@ from queue_doctor.model.runs import Run
 from queue_doctor.model.usual import HOUR, SUMMED, Hour
 
 _SHORTEST_RUN = 0.001
+_LONGEST_WAIT = 30 * HOUR
 _ARRIVED, _COMPLETED, _FAILED, _RESTARTS, _TIMED, _BUSY, _LOG_BUSY, _RUN, _WAIT, _STOP, _SILENCE, _RETRYING = range(
     len(Hour._fields)
 )
@@ -26,7 +27,8 @@ def hours_of(runs: Sequence[Run]) -> dict[int, Hour]:
         _count(hours[hour_of(run.finished_at)], run)
     waits = sorted((run.arrived_at + run.waited, run.arrived_at) for run in runs if run.waited is not None)
     ages = {
-        _WAIT: ((arrived_at, started_at) for started_at, arrived_at in waits),
+        # One job that was passed over for days must not make a long wait usual on each of them.
+        _WAIT: ((max(arrived_at, started_at - _LONGEST_WAIT), started_at) for started_at, arrived_at in waits),
         _STOP: _stops(waits),
         _SILENCE: pairwise(sorted(run.arrived_at for run in runs)),
     }

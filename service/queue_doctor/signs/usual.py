@@ -9,7 +9,7 @@ from statistics import median, median_high, median_low
 
 from queue_doctor.model.runs import Run
 from queue_doctor.model.usual import HOUR, Hour, Usual
-from queue_doctor.signs.hours import hour_of, hours_of, most_at_once, typical_run
+from queue_doctor.signs.hours import hour_of, hours_of, merged, most_at_once, typical_run
 
 DAY, WEEK, WEEKS_KEPT = 24, 168, 5
 """The first two are in hours."""
@@ -20,6 +20,9 @@ _FEWEST_FOR_A_SHARE = 10
 _SAME_TIME_OF_DAY = 1
 """In hours either way. It leaves room for a change of the clocks."""
 _MOSTLY = 0.75
+_STEP = 4
+_LONGEST_INCIDENT = 3
+"""In days. A change that has lasted longer is the new usual."""
 _LULL = 3 * HOUR
 _WEEKEND_EVERYWHERE = range(5 * DAY + 8, 6 * DAY + 14)
 _WEEKEND_SOMEWHERE = range(4 * DAY + 20, 7 * DAY)
@@ -49,9 +52,10 @@ def usual_of(runs: Sequence[Run], remembered: Mapping[int, Hour], now: float) ->
 def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) -> Usual:
     """The usual as of one hour. In a record that is too short to leave its latest hours out, the older half counts."""
     past = _Past(record, hour)
-    base = {at: each for at, each in past.hours.items() if at < hour - _UNSETTLED}
+    base = {at: each for at, each in past.hours.items() if hour - WEEK - 2 * DAY <= at < hour - _UNSETTLED}
     if _total(base.values(), _finished) < max(_FEWEST_JOBS, min(_FEWEST_FOR_A_SHARE, len(runs) // 2)) and runs:
         base = hours_of(runs[: (len(runs) + 1) // 2])
+    base = _before_a_step(base, hour)
     days = _by_day(base, hour)
     completed, finished = _total(base.values(), attrgetter("completed")), _total(base.values(), _finished)
     typical_runs = [run for each in base.values() if (run := typical_run(each))]
@@ -97,7 +101,7 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
         slowest_hourly_run=on_a_bad_day(lambda each: typical_run(each) or 0),
         # In a record of several days, a run that was long on only one may have been a fault.
         longest_run=max(longest_runs[-2 if longest_runs[3:] else -1], past.weekly(attrgetter("longest_run")))
-        if is_timed or longest_runs[1:]
+        if longest_runs and (is_timed or longest_runs[1:])
         else None,
         failed_share=_share(days, attrgetter("failed"), _finished) if completed else None,
         worst_failed_share=on_a_bad_day(lambda each: each.failed / max(_FEWEST_FOR_A_SHARE, _finished(each))),
@@ -123,6 +127,28 @@ def _by_day(hours: Mapping[int, Hour], now: int) -> list[list[Hour]]:
     for at, each in hours.items():
         days[max(0, now - _UNSETTLED - 1 - at) // DAY].append(each)
     return [day for day in days.values() if any(_finished(each) or each.longest_run or each.retrying for each in day)]
+
+
+def _before_a_step(hours: Mapping[int, Hour], now: int) -> dict[int, Hour]:
+    """Leaves out the latest few days if each was far worse than all before them, as after an outage over a weekend."""
+    days: dict[int, Hour] = defaultdict(Hour)
+    for at, each in hours.items():
+        days[(now - at) // DAY] = merged(days[(now - at) // DAY], each)
+    busy = [(ago, day) for ago, day in sorted(days.items()) if _finished(day) >= 2 * _FEWEST_FOR_A_SHARE]
+    signs: tuple[Measure, ...] = (
+        lambda day: max(0.02, day.failed / _finished(day)),
+        lambda day: max(0.05, day.restarts / _finished(day)),
+        lambda day: max(0.1, typical_run(day) or 0),
+    )
+    for sign in signs:
+        values = [sign(day) for _, day in busy]
+        for place in range(1, len(busy)):
+            # The day on which it began has some of both.
+            before = values[place + 1 :] or values[place:]
+            if busy[place - 1][0] <= _LONGEST_INCIDENT and min(values[:place]) >= _STEP * max(before):
+                first_kept = busy[len(busy) - len(before)][0]
+                return {at: each for at, each in hours.items() if (now - at) // DAY >= first_kept}
+    return dict(hours)
 
 
 def _share(days: Sequence[Sequence[Hour]], part: Measure, whole: Measure) -> float:

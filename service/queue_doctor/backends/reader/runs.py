@@ -69,7 +69,8 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
             FROM {jobs} AS job, LATERAL (
                 SELECT coalesce({own}, (TABLE strides)->home->'{NO_TASK}', '1')::int AS stride) AS thinned
             WHERE {system.id_type.hash_function}(id) % stride = 0 AND {when} OFFSET 0
-        ) AS kept{dates} WHERE isfinite(finished_at) AND (is_failed OR {was_run}) GROUP BY 1, 2, 3, hashed
+        ) AS kept{dates} WHERE finished_at BETWEEN 'epoch' AND now() + interval '1 h' AND (is_failed OR {was_run})
+        GROUP BY 1, 2, 3, hashed
     """
     return f"""
         WITH sizes AS (

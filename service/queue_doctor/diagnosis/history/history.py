@@ -1,5 +1,6 @@
 """The history as a diagnosis uses it. Every method that reads or writes may wait for a disk, so call it in a thread."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -16,10 +17,12 @@ from queue_doctor.diagnosis.judgement import RuleResults
 from queue_doctor.diagnosis.view import View
 from queue_doctor.model.events import Event, EventKind
 from queue_doctor.model.runs import Runs
-from queue_doctor.model.snapshot import Snapshot
+from queue_doctor.model.snapshot import Cause, Snapshot, Unavailable
 from queue_doctor.model.usual import HOUR, FailedWork, OpenStorms, Usual, Usuals
 from queue_doctor.signs.hours import hour_of
 from queue_doctor.signs.usual import DAY, hours_that_count, usual_of
+
+logger = logging.getLogger(__name__)
 
 
 class History:
@@ -34,7 +37,13 @@ class History:
 
     def with_usuals(self, source: str, snapshot: Snapshot, storms: Sequence[FailedWork]) -> Snapshot:
         gap = snapshot.gap(Runs)
-        usuals = gap if gap and gap.is_failure else self._usuals_of(source, snapshot)
+        try:
+            usuals = gap if gap and gap.is_failure else self._usuals_of(source, snapshot)
+        except Exception as error:
+            # The thresholds still have something to say.
+            logger.exception("Could not work out the usuals")
+            bug = f"Working out what is usual hit a bug in queue-doctor ({type(error).__name__})."
+            usuals = Unavailable(Cause.FAILED, f"{bug} Its log has the details.")
         return replace(snapshot, sections={**snapshot.sections, Usuals: usuals, OpenStorms: OpenStorms(storms)})
 
     def _usuals_of(self, source: str, snapshot: Snapshot) -> Usuals:

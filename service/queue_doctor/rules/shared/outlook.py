@@ -168,6 +168,8 @@ def _what_moved(
             and usual.has_daily_silence
         )
         rose = f"Arrivals rose to {prose.rate(arrivals)}, {then} {prose.rate(rate)}."
+        if pace and 2 * pace.arrived / pace.seconds < arrivals:
+            rose = f"They came in a burst that is over; {then} {prose.rate(rate)} arrive."
         changes += [] if is_batch and not (pace and pace.arrived) else [(arrivals / rate, Change.ARRIVALS, rose)]
     if use is None:
         return _largest(changes)

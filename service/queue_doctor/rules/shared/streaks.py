@@ -7,8 +7,8 @@ from datetime import datetime
 
 from queue_doctor.model.runs import Run
 
-_SHARES_TRIED = (0.15, 0.4, 0.9)
-_LOWEST_USUAL_SHARE = 0.01
+_SHARES_TRIED = (0.05, 0.15, 0.4, 0.9)
+_LOWEST_USUAL_SHARE = 0.007
 _BEYOND_CHANCE = 13
 """The logarithm of the odds against the usual share: about half a million to one."""
 _CLEARLY_OVER = 4
