@@ -69,7 +69,8 @@ def test_a_backlog_that_is_not_losing_ground_for_long_is_not_growing(lab, bus, a
 def test_a_backlog_as_long_as_yesterdays_is_usual(lab, bus):
     serve(lab, [30] * 30, per_minute=10)
     lab.sql("""INSERT INTO bus.archives (queue_name, body, visible_after, archived_at, timeout_at)
-               VALUES ('work', '1', now() - interval '25h', now() - interval '24h', now() - interval '23h')""")
+               SELECT 'work', '1', now() - interval '25h', now() - interval '24h', now() - interval '23h'
+               FROM generate_series(1, 600)""")
     assert lab.diagnose()["findings"] == []
 
 
@@ -171,6 +172,6 @@ def test_every_read_together_fits_an_http_endpoint(lab, bus):
     archive_long_ago(lab, "work", 10, "90 days")
     with javascript_endpoint(lab) as (url, received):
         report = call_tool(over(url), "diagnose")
-    assert (report["complete"], len(received)) == (True, 4)
+    assert (report["complete"], len(received)) == (True, 5)
     assert {each["rule"] for each in report["findings"]} == {"backlog-growing", "retry-storm", "oversized-payload"}
     assert [each["id"] for each in report["findings"]] == [each["id"] for each in lab.diagnose()["findings"]]

@@ -6,7 +6,7 @@ import pytest
 
 from queue_doctor.model.errors import RefusedError
 from tests.support.lab import eventually
-from tests.support.reports import commands, report_of, tree
+from tests.support.reports import commands, report_of, story, tree
 from tests.systems.pgboss_scenes import drain, jobs, send, supervised, ticks, waiting
 
 FROM_12 = pytest.mark.parametrize("each_lab", ["12.27.0", "12.40.0"], indirect=True)
@@ -83,7 +83,7 @@ def test_letters_whose_jobs_have_since_run_are_cleared_and_only_the_others_are_s
     ids = dead_letters(each_lab, boss, 30)
     boss.retry("mail", ids[:27])
     drain(each_lab, boss, "mail")
-    box = each_lab.only_finding("dead-letter-unattended")
+    _, box = story(each_lab, "retry-storm", "dead-letter-unattended")
     assert (box["evidence"]["deadLetters"], box["evidence"]["alreadyDealtWith"]) == (3, 27)
     send_back, clear = commands(box)
     for _ in range(2):

@@ -192,7 +192,8 @@ def test_failed_jobs_are_retried_but_not_one_that_failed_since(lab):
     assert changed_by(lab, boss, found["unknown-handler"]) == set(unknown_ids)
     assert {job for _ in range(21) for job in changed_by(lab, boss, found["retry-storm"])} == set(storm_ids)
     assert set(storm_ids + unknown_ids) <= {*drain(lab, boss, "mail"), *drain(lab, boss, "tasks")}
-    assert {finding["severity"] for finding in report_of(lab)} == {"info"}
+    left = {finding["rule"]: finding["summary"] for finding in report_of(lab) if finding["severity"] != "info"}
+    assert left == {"retry-storm": "mail has 1 failed job left from a storm of 21: an upstream rate limit."}
 
 
 def test_only_flows_that_were_blocked_at_the_diagnosis_are_retried(lab):

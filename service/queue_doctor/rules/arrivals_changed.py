@@ -34,6 +34,7 @@ _MANY_MISSED = 14
 _DAY = 24 * HOUR
 _CLOCKWORK_MARGIN, _CHANCE_MARGIN = 2, 3
 _ALL_DAY = 12 * HOUR
+_FLOOD_GAP = 5
 _COUNTABLE = 20
 """Sampled jobs in an hour. With fewer, chance alone makes a rate rise and fall."""
 _RUNAWAY = 5
@@ -63,7 +64,7 @@ def arrivals_changed(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
 
     - `stopped`: nothing has arrived for `notDrainingAfterSeconds`, and for longer than the longest usual gap by more
       than chance explains. Where jobs come like clockwork, twice the gap is enough. It is a note after three days, with
-      under six hours on record, or if another task began just then. Queues that fell silent together are one finding.
+      only some hours on record, or if another task began just then. Queues that fell silent together are one finding.
     - `fell`: in the last hour, `unusualFactor` times fewer arrived than usual, and under half as many as on the
       quietest day.
     - `surged`: for an hour, `unusualFactor` times as many have arrived as in its busiest hour. It is a note, and a
@@ -183,8 +184,10 @@ def _doubt(snapshot: Snapshot, series: Series, arrivals: Sequence[float], last: 
         return f' The task "{prose.key(heir)}" began then, so it may have been renamed.'
     if may_be_the_weekend(series.usual, moment_of(last), snapshot.now):
         return " It may just be the weekend: there is none on record."
-    if arrivals[-1] - arrivals[0] < _ALL_DAY / (4 if is_clockwork(arrivals) else 2):
-        return " Only a few hours are on record, so this may have been a one-off load."
+    span, jobs = arrivals[-1] - arrivals[0], sum(run.weight for run in series.runs)
+    # A working day can look like a stream that never rests, but seldom like a clock or like a flood.
+    if span < _ALL_DAY / (4 if is_clockwork(arrivals) else 2 if jobs > span / _FLOOD_GAP else 1):
+        return " Only a few hours are on record, so this may have been a one-off load or a working day."
     return " After so long, it may have been retired." * (snapshot.now.timestamp() - last > _RETIRED)
 
 
@@ -201,8 +204,8 @@ def _is_beyond_chance(usual: Usual, arrivals: Sequence[float], now: float, last:
     is_plentiful = len(arrivals) >= _COUNTABLE * (1 if is_regular else 10)
     if span < max(HOUR / 2 if is_plentiful else _ALL_DAY, min(silence, _RETIRED) / 2):
         return False
-    if is_regular:
-        return True
+    if is_regular or (silence > _RETIRED and not is_plentiful):
+        return is_regular
     if span < _DAY - HOUR:
         # Part of a day shows no rhythm. Only a queue that has never paused is known not to rest.
         return max(after - before for before, after in pairwise(arrivals)) < min(HOUR, silence / _CHANCE_MARGIN)

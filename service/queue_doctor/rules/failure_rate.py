@@ -110,13 +110,16 @@ def failure_rate(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Blind
         verdicts += [_scheduled_run(snapshot, each, series, thresholds) for each in failing]
         if found := sorted(filter(None, verdicts), key=lambda verdict: not verdict.ongoing):
             yield _fault(snapshot, queue, found[0], errors, thresholds)
-        elif (
-            not is_kept
-            and (jobs := sum(each.count for each in failing)) >= thresholds.storm_min_failures
-            and not earlier_per_day(snapshot, queue)
-        ):
+        elif not is_kept and (jobs := _unjudged(snapshot, queue, failing, thresholds)):
             why = "Its successes are not on record, so this may or may not be an everyday share."
             yield BlindSpot(queue, Cause.UNSUPPORTED, f"{prose.plural(jobs, 'job')} failed in the window. {why}")
+
+
+def _unjudged(snapshot: Snapshot, queue: str, failing: Sequence[FailingTask], thresholds: Thresholds) -> int:
+    """How many jobs have failed, if that is many with nothing to hold them against. A burst is `retry-storm`'s."""
+    jobs, times = sum(each.count for each in failing), [at for each in failing for at in each.added_at]
+    is_spread = max(times, default=0) - min(times, default=0) >= thresholds.not_draining_after_seconds
+    return jobs if is_spread and jobs >= thresholds.storm_min_failures and not earlier_per_day(snapshot, queue) else 0
 
 
 def _fewest(thresholds: Thresholds, otherwise: int = _FEWEST_JOBS) -> int:

@@ -71,9 +71,9 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
     stops_with_work = [each.longest_stop for each in past.hours.values() if each.arrived or each.longest_wait]
     common_stop = 3 * median_low(stops_with_work or [0])
     stop = past.peak(attrgetter("longest_stop"), common_stop)[0]
-    # A record that is little but one stop, and the batch run that ended it, is of a queue that is served in batches.
+    # A first day that is little but one stop, and the run that ended it, is of a queue that is served in batches.
     longest_stop = max(past.peaks(attrgetter("longest_stop")), default=(0, 0))[0]
-    if longest_stop >= max(_LULL, _MOSTLY * HOUR * len(stops_with_work)):
+    if len(past.windows(DAY)) <= 1 and longest_stop >= max(_LULL, _MOSTLY * HOUR * len(stops_with_work)):
         stop = longest_stop
 
     def on_a_bad_day(measure: Measure) -> float:

@@ -189,10 +189,10 @@ def _parse(question: Question, answers: Answers) -> Sections:
 def _drop_older_failures(tasks: dict[str, list[Run]], window_start: float) -> None:
     """Failed jobs are often kept for longer than completed ones, and would make it seem that all once failed."""
     firsts = (next((run.finished_at for run in runs if not run.has_failed), math.inf) for runs in tasks.values())
-    if (first := min(firsts)) < math.inf:
-        tasks |= {
-            task: [run for run in runs if run.finished_at >= min(first, window_start)] for task, runs in tasks.items()
-        }
+    first, oldest = min(firsts), min((runs[0].finished_at for runs in tasks.values() if runs), default=math.inf)
+    # Failures that all lie within the window may simply have come before the first success.
+    if first < math.inf and oldest < window_start:
+        tasks |= {task: [run for run in runs if run.finished_at >= first] for task, runs in tasks.items()}
 
 
 def _as_times(seconds: dict[str, float]) -> dict[str, datetime]:

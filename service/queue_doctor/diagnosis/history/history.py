@@ -24,6 +24,9 @@ from queue_doctor.signs.usual import DAY, hours_that_count, usual_of
 
 logger = logging.getLogger(__name__)
 
+_MOST_TASKS = 1000
+"""Only the largest get a usual of their own, since each takes a few milliseconds."""
+
 
 class History:
     def __init__(self, path: Path | None) -> None:
@@ -56,8 +59,10 @@ class History:
         if (kept := self._usuals.get(source)) and kept[0] in (settled, basis):
             return kept[1]
         found: dict[tuple[str, str | None], Usual] = {}
+        sizes = sorted(len(own) for queue in runs.by_task for task, own in runs.series(queue) if task)
+        too_few = sizes[-_MOST_TASKS - 1] if len(sizes) > _MOST_TASKS else 0
         for queue, remembered in hours.each_record(self.store, source, runs, hours_that_count(hour_of(now))):
-            for task, own in runs.series(queue):
+            for task, own in (each for each in runs.series(queue) if each[0] is None or len(each[1]) > too_few):
                 finished = () if queue in runs.without_completions else own
                 if usual := usual_of(finished, {} if task else remembered, now):
                     found[queue, task] = usual

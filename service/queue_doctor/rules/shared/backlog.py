@@ -263,8 +263,6 @@ class BacklogReader:
         kind, state, why = Kind.BEHIND, "is behind", "Work is being taken, but the oldest has not been reached."
         excuse = self._excuse(backlog, waited, patience)
         if is_held_up:
-            if self._tuning.for_queue(backlog.queue).is_set("stuck_after_seconds", "heartbeat_missed_multiplier"):
-                excuse = "The running jobs are within the limits that have been set for them."
             why = (
                 f"Something is running, but nothing new has been taken for {prose.duration(idle)}. Either every worker "
                 "is busy with a long job, or fetches come back empty, as behind a key that is in use."
@@ -311,6 +309,11 @@ class BacklogReader:
 
     def _excuse(self, backlog: QueueBacklog, waited: float, patience: float) -> str:
         """Why a long wait seems to be planned, if it does."""
+        is_held_up = self.running(backlog) and (self._idle_seconds(backlog) or math.inf) > patience
+        if is_held_up and self._tuning.for_queue(backlog.queue).is_set(
+            "stuck_after_seconds", "heartbeat_missed_multiplier"
+        ):
+            return "The running jobs are within the limits that have been set for them."
         tasks, runs = self._snapshot.get(DueJobs), self._snapshot.get(Runs)
         due = tasks.by_queue.get(backlog.queue, ()) if tasks else ()
         late = [each for each in due if (self._now - each.oldest_due_at).total_seconds() > patience]
