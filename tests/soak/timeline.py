@@ -13,10 +13,13 @@ def live(world, events, end):
     start, events = world.now, deque(events)
     now = start
     while now < end:
+        has_sent = False
         while events and events[0][0] <= now:
-            world.do(*events.popleft()[1:])
-        if not (now - start) % TICK:
-            # pg-boss passes a tick on through a queue of its own.
+            _, *command = events.popleft()
+            world.do(*command)
+            has_sent |= command[0] == "send"
+        # pg-boss finds new jobs only at its next poll, and passes a tick on through a queue of its own.
+        if has_sent or not (now - start) % TICK:
             world.jump(now + A_POLL)
         yield now
         upcoming = min([now + TICK - (now - start) % TICK, *world.wake_times, events[0][0] if events else end])
