@@ -10,7 +10,7 @@ from queue_doctor.backends.pgboss.workers import TELLING_LEFTOVERS, reclaimable_
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question
 from queue_doctor.backends.reader.jobs import is_in
 from queue_doctor.backends.reader.queues import QueueRows
-from queue_doctor.db.sql import Row
+from queue_doctor.db.sql import Row, bound
 from queue_doctor.model.maintenance import FailedPasses, Maintenance
 from queue_doctor.model.queues import ActiveJobs, Queues
 from queue_doctor.model.snapshot import Section, Sections
@@ -58,7 +58,14 @@ def _ask(question: Question) -> Ask | None:
         return None
     layout = Layout(question.schema)
     jobs, queues = layout.name_of("job"), layout.name_of("queue")
-    is_expired = f"state = 'active' AND {job.is_stuck(layout, 'now()', '1', '0')}"
+    # Naming the jobs turns a pass over each queue into a probe of the primary key.
+    overdue = (
+        each
+        for each in question.found[ActiveJobs].cohorts
+        if each.queue in expired and reclaimable_from(each) == expired[each.queue]
+    )
+    ids = bound([job_id for cohort in overdue for job_id in cohort.sample_ids])
+    is_expired = f"id = ANY ({ids}::uuid[]) AND state = 'active' AND {job.is_stuck(layout, 'now()', '1', '0')}"
     is_uncounted = "false"
     if layout.schema.has("queue", "monitor_claim_on") and layout.schema.has("version", "monitor_backoff_on"):
         is_uncounted = (

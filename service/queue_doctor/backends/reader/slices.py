@@ -11,7 +11,7 @@ from queue_doctor.backends.declaration import Phase, System
 from queue_doctor.backends.reader.backlog import deepest_backlogs
 from queue_doctor.backends.reader.errors import failed_since
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question, by_queue, error_of
-from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, jobs_in
+from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, jobs_in, without_shortcuts
 from queue_doctor.backends.reader.running import declared
 from queue_doctor.db.sql import Row, bound, digest_of, regex
 from queue_doctor.model.errors import UnsupportedError
@@ -20,6 +20,7 @@ from queue_doctor.model.queues import JobCounts
 from queue_doctor.model.runs import Runs
 from queue_doctor.model.slices import PAYLOAD, TRAITS, Slice, Slices, TroubledSlice
 from queue_doctor.model.snapshot import Sections
+from queue_doctor.signs.hours import summed
 from queue_doctor.text.identifiers import digest_in, shown_id
 from queue_doctor.text.untrusted import MASK, excerpt_json, printable
 from queue_doctor.triage.fingerprint import READ_CHARACTERS, fingerprint
@@ -30,7 +31,7 @@ _MOST_QUEUES = 3
 _LONGEST_PAYLOAD, _LONGEST_VALUE = 1500, 100
 _FEWEST_TROUBLED, _FEWEST_SOUND = 5, 10
 _NOTABLE_SHARE = 0.03
-"""Failures that are a smaller share of a queue's jobs, and hold no burst, are not looked into."""
+"""Failures that are a smaller share of a queue's jobs or an everyday one, and hold no burst, are not looked into."""
 _MOST_OF_THE_TROUBLE = 0.8
 _FAR_LESS = 3
 _AFTERMATH = timedelta(minutes=5)
@@ -104,7 +105,14 @@ def _wanted(until: dict[str, datetime]) -> str:
 
 def _in_wanted_queue(question: Question, phases: Sequence[Phase], columns: str, where: str, since: str = "") -> str:
     names = f"{columns} {' '.join(_traits(question))}"
+    if question.system.dates_are_looked_up:
+        # The way to its recent jobs leads through those of every queue.
+        return jobs_in(without_shortcuts(question.system), phases, f"id {names}", queues="wanted.queue", where=where)
     return jobs_in(question.system, phases, names, queues="wanted.queue", since=since or None, where=where)
+
+
+def _latest_first(question: Question, time: str) -> str:
+    return f"ORDER BY {'id' if question.system.dates_are_looked_up else time} DESC"
 
 
 def _sound(question: Question, until: dict[str, datetime]) -> str:
@@ -115,7 +123,7 @@ def _sound(question: Question, until: dict[str, datetime]) -> str:
         )
     since = f"wanted.until - interval '{question.plan.window.total_seconds():.0f} s'"
     jobs = _in_wanted_queue(question, [Phase.COMPLETED], "finished_at", "finished_at <= wanted.until", since)
-    return f"{_wanted(until)} {_sample(question, jobs, 'ORDER BY finished_at DESC')}"
+    return f"{_wanted(until)} {_sample(question, jobs, _latest_first(question, 'finished_at'))}"
 
 
 def _failing_queues(question: Question) -> dict[str, datetime]:
@@ -126,7 +134,9 @@ def _failing_queues(question: Question) -> dict[str, datetime]:
         own = runs.by_queue.get(queue, ()) if runs else ()
         finished = sum(run.weight for run in own if run.finished_at >= top.first_at.timestamp())
         is_burst = max(top.per_minute.values(), default=0) >= plan.burst_per_minute
-        is_notable = top.count >= _FEWEST_TROUBLED and failures >= _NOTABLE_SHARE * finished > 0
+        earlier = summed(run for run in own if run.finished_at < plan.window_start.timestamp())
+        share = max(_NOTABLE_SHARE, 2 * earlier.failed / (earlier.arrived or 1))
+        is_notable = top.count >= _FEWEST_TROUBLED and failures >= min(share, 0.1) * finished > 0
         notable += [(-failures, queue, top.last_at + _AFTERMATH)] * (is_burst or is_notable)
     return {queue: until for _, queue, until in sorted(notable)[:_MOST_QUEUES]}
 
@@ -136,7 +146,7 @@ def _ask_failures(question: Question) -> Ask | None:
         return None
     start, more = bound(question.plan.window_start), declared(question.system, "error error_label batch")
     failed = _in_wanted_queue(question, TRIED, f"failed_at {' '.join(more)}", failed_since(start), start)
-    troubled = f"{_wanted(until)} {_sample(question, failed, 'ORDER BY failed_at DESC', more)}"
+    troubled = f"{_wanted(until)} {_sample(question, failed, _latest_first(question, 'failed_at'), more)}"
     return Ask({"troubled": troubled, "sound": _sound(question, until)}, subjects=until)
 
 
