@@ -49,6 +49,8 @@ def fill(lab, rows=1_000_000, queues=100, *, failed_percent=2, message=_EVERYDAY
     for number, minutes in enumerate(_SCHEDULES):
         boss.schedule(f"queue-{queues - 1 - number}", _EVERY_MINUTES[minutes], {"everyMinutes": minutes})
     boss.kill()
+    # The running jobs below would pass for those of this dead process.
+    lab.sql("DO $$ BEGIN DELETE FROM pgboss.instance; EXCEPTION WHEN undefined_table THEN NULL; END $$")
     with _without_indexes(lab):
         _add_history(lab, rows - rows // 100, queues, failed_percent, message, over)
         _add_firings(lab)

@@ -31,6 +31,8 @@ LARGE_PAGES = 20_000
 _FEWEST_SET_ASIDE = 50_000
 """A shared scan may keep this many rows, and one more for each page of the table."""
 _ROOM_FOR_A_WRAPPER = 100
+_KEPT_FOR_A_CLOSER_LOOK = 0.4
+"""A share of the time that is left. A read that begins just before may still take some of it."""
 _LONGEST_KEPT = timedelta(hours=1)
 
 JOBS, URGENT_JOBS = "the jobs", "the running and failed jobs"
@@ -134,6 +136,7 @@ class _Round:
         self._reader, self._question, self._pages = reader, question, pages
         self._purpose, self._urgent_purpose = purpose, urgent_purpose
         self._answers: dict[str, Answers | Unavailable] = {}
+        self._has_overflowed = False
         remembered = question.plan.too_slow if pages >= LARGE_PAGES else ()
         self._too_slow = {purpose for batch in remembered for purpose in batch.split(", ")}
         if question.system.scan_seconds > question.plan.statement_seconds:
@@ -178,8 +181,14 @@ class _Round:
         # The last are the ones that a deadline cuts off.
         order = [*facts, *(fact for fact, _ in guesses)]
         pending = sorted([*scans, *apart], key=lambda read: min(order.index(each) for each, _ in read.asks))
+        last_call = self._reader.deadline - _KEPT_FOR_A_CLOSER_LOOK * (self._reader.deadline - time.monotonic())
         while pending:
             batch = [pending.pop(0)]
+            # A storm is judged by a closer look, which a pass over each of its many jobs must not crowd out.
+            is_late = not first_answers and self._has_overflowed and time.monotonic() > last_call
+            if is_late and not any(fact.is_urgent for fact, _ in batch[0].asks):
+                self._answers |= {fact.purpose: _out_of_time(fact.purpose) for fact, _ in batch[0].asks}
+                continue
             for read in list(pending) if self._reader.transport.is_rate_limited else ():
                 if not (read.is_shared and any(each.is_shared for each in batch)) and self._fits([*batch, read]):
                     batch.append(read)
@@ -222,6 +231,7 @@ class _Round:
 
     def _split(self, read: _Read) -> list[_Read]:
         """In place of a scan that finds too many rows to set aside, the facts with the most rows are read apart."""
+        self._has_overflowed = True
         largest = max(pool.size for pool in read.pools)
         apart = [each for each in read.asks if any(pool.size is largest for pool in each[1].pools)]
         apart = [each for each in apart if not each[0].is_slow_moving] or apart
@@ -295,3 +305,8 @@ def _left_out(system: System, purpose: str) -> Unavailable:
         f"Did not read {purpose}: on a table this large, that does not fit in the statement timeout. Check the "
         f"database's load, or raise QUEUE_DOCTOR_STATEMENT_TIMEOUT_MS and QUEUE_DOCTOR_DEADLINE_SECONDS{index}.",
     )
+
+
+def _out_of_time(purpose: str) -> Unavailable:
+    advice = "Check the database's load, or raise QUEUE_DOCTOR_DEADLINE_SECONDS."
+    return Unavailable(Cause.FAILED, f"Did not read {purpose}: with so many jobs, there was no time left. {advice}")
