@@ -232,7 +232,7 @@ def test_a_batch_in_a_named_queue_is_not_said_to_have_stopped_between_two_polls(
     worker.js("""const post = () => { runner.stop() }
                  const runner = await library.run({ ...options, taskList: { post } })
                  await runner.promise""")
-    eventually(lambda: counts(lab, "post")["waiting"] == 4)
+    eventually(lambda: counts(lab, "post").get("waiting") == 4)
     assert verdicts(lab) == set()
 
 

@@ -114,6 +114,9 @@ def _stopped(snapshot: Snapshot, series: Series, counts: Counts) -> Problem | No
     silence = snapshot.now.timestamp() - last
     if usual is None or len(series.runs) < _FEWEST_JOBS or silence <= series.thresholds.not_draining_after_seconds:
         return None
+    # That nothing but failures has stopped coming is no loss.
+    if all(run.has_failed for run in series.runs):
+        return None
     arrivals = sorted(run.arrived_at for run in series.runs)
     gaps = sorted(after - before for before, after in pairwise(arrivals))
     is_regular = is_clockwork(arrivals)

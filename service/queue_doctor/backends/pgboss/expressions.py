@@ -99,6 +99,7 @@ def columns(layout: Layout) -> Columns:
         # A job can be sent with a start in the past, and has not waited since then.
         arrived_at="greatest(start_after, CASE WHEN created_on <= started_on THEN created_on END)",
         waiting_since="start_after",
+        waited_seconds=f"{epoch('started_on')} - {epoch('start_after')}",
         started_at="started_on",
         finished_at="CASE WHEN state > 'active' THEN completed_on END",
         is_blocked="blocked" if layout.schema.has("job", "blocked") else "false",
