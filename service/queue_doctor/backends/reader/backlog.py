@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from queue_doctor.backends.declaration import Phase, System
+from queue_doctor.backends.declaration import Phase
 from queue_doctor.backends.reader.counts import Counted
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Pool, Question, Size
 from queue_doctor.backends.reader.queues import QueueRows
-from queue_doctor.backends.reader.runs import PAST_RUNS
+from queue_doctor.backends.reader.runs import PAST_RUNS, was_run
 from queue_doctor.db.sql import epoch, time_of
 from queue_doctor.model.backlog import Backlogs, Hold, QueueBacklog
 from queue_doctor.model.failures import Failures
@@ -56,11 +56,6 @@ def deepest_backlogs(question: Question, most: int) -> list[str]:
     return sorted(late, key=lambda name: -counts[name].waiting)[:most]
 
 
-def _was_run(system: System) -> str:
-    """A condition on a completed job. One that was completed by hand, without a start, is no sign of a worker."""
-    return "started_at IS NOT NULL" if system.columns.started_at and not system.dates_are_looked_up else "true"
-
-
 def _exact_from(question: Question) -> datetime:
     return min(question.plan.now - _LOOK_BACK * question.plan.long_wait, question.as_of(PAST_RUNS))
 
@@ -75,7 +70,7 @@ def _ask(question: Question) -> Ask | None:
         "just_completed",
         [Phase.COMPLETED],
         "queue finished_at",
-        _was_run(question.system),
+        was_run(question.system),
         since=_exact_from(question),
         queues=queues,
         size=Size.BACKLOG,

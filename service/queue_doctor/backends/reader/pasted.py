@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from queue_doctor.backends.declaration import IdType, Phase, System
 from queue_doctor.backends.reader.error_groups import has_error, labelled_error
 from queue_doctor.backends.reader.errors import FAILURE_PHASES, failed_since
-from queue_doctor.backends.reader.jobs import TRIED, is_in, jobs_in, names_in, without_shortcuts
+from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, is_in, jobs_in, names_in, without_shortcuts
 from queue_doctor.backends.reader.pileups import waiting_ticks
 from queue_doctor.backends.reader.running import declared, is_stuck
 from queue_doctor.backends.reader.runs import FINISHED
@@ -88,7 +88,7 @@ def query_for(declared_system: System, proof: Proof) -> str:
             select = (
                 "SELECT count(*) AS due, min(waiting_since) AS first_due\n"
                 f"{jobs(Phase.WAITING, 'waiting_since due_at is_blocked')}\n"
-                "WHERE coalesce(due_at <= now(), true) AND is_blocked IS NOT TRUE"
+                f"WHERE {IS_DUE}"
             )
         case Topic.STATES:
             select = (

@@ -35,6 +35,11 @@ class _Past(Section):
     answers: Answers
 
 
+def was_run(system: System) -> str:
+    """A condition on a completed job. One that was completed by hand, without a start, is no sign of a worker."""
+    return "started_at IS NOT NULL" if system.columns.started_at and not system.dates_are_looked_up else "true"
+
+
 def _dates(system: System) -> str:
     return f"created_at arrived_at {'started_at' if system.columns.started_at else 'waited_seconds'}"
 
@@ -48,11 +53,9 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
     each queue's count. Only the largest tasks are thinned, so that a rare one is whole beside a busy one. A
     task with under `fewest` jobs is not kept apart."""
     most //= _LOOKED_UP_IS_DEARER if system.dates_are_looked_up else 1
-    # A job that was completed by hand, without a start, says nothing about the workers.
-    was_run = "started_at IS NOT NULL" if system.columns.started_at and not system.dates_are_looked_up else "true"
     task = "task" if system.columns.task else f"'{NO_TASK}'::text"
     # Where each date takes a look-up, only the jobs that are kept get one.
-    is_counted, last_at = when, epoch(f"max(finished_at) FILTER (WHERE NOT is_failed AND {was_run})")
+    is_counted, last_at = when, epoch(f"max(finished_at) FILTER (WHERE NOT is_failed AND {was_run(system)})")
     if system.dates_are_looked_up:
         is_counted, last_at = "true", "NULL::float8"
     wait, ran = "waited_seconds", "NULL::float8"
@@ -69,7 +72,8 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
             FROM {jobs} AS job, LATERAL (
                 SELECT coalesce({own}, (TABLE strides)->home->'{NO_TASK}', '1')::int AS stride) AS thinned
             WHERE {system.id_type.hash_function}(id) % stride = 0 AND {when} OFFSET 0
-        ) AS kept{dates} WHERE finished_at BETWEEN 'epoch' AND now() + interval '1 h' AND (is_failed OR {was_run})
+        ) AS kept{dates}
+        WHERE finished_at BETWEEN 'epoch' AND now() + interval '1 h' AND (is_failed OR {was_run(system)})
         GROUP BY 1, 2, 3, hashed
     """
     return f"""
