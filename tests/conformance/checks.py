@@ -1,40 +1,27 @@
 """Which systems play a scene, and what is checked of every finding."""
 
 from collections import defaultdict
+from importlib import import_module
 
 import pytest
 
+from queue_doctor.backends import BACKENDS
 from queue_doctor.rules import find_rule
-from tests.systems.bullmq import BullMqDriver
-from tests.systems.cortex import CortexDriver
-from tests.systems.graphile import GraphileDriver
-from tests.systems.oban import ElixirFixture, ObanApp
-from tests.systems.pgboss import PgBossDriver
-from tests.systems.procrastinate import ProcrastinateApp
-from tests.systems.queen import QueenDriver
 
-DRIVERS = {
-    "pgboss": PgBossDriver,
-    "pgboss-12.27.0": PgBossDriver,
-    "graphile": GraphileDriver,
-    "bullmq": BullMqDriver,
-    "cortex": CortexDriver,
-    "procrastinate": ProcrastinateApp,
-    "oban": ObanApp,
-    "elixir": ElixirFixture,
-    "queen": QueenDriver,
-}
+SYSTEMS = {backend.name: import_module(f"tests.systems.{backend.name}") for backend in BACKENDS}
+DRIVERS = {name: driver for system in SYSTEMS.values() for name, driver in system.DRIVERS.items()}
 PLAYED = defaultdict(set)
 """For each rule, the backends that play a scene of it."""
 
 
-def systems(*abilities, rule=None, but=(), needs_job_rows=False):
+def systems(*abilities, rule=None, but=(), needs_job_rows=False, needs_actions=False):
     """Runs a test on each system that claims the rule and declares the abilities."""
     names = [
         name
         for name, driver in DRIVERS.items()
         if driver.abilities.issuperset(abilities)
         and (driver.has_job_rows or not needs_job_rows)
+        and (driver.backend.operator or not needs_actions)
         and name not in but
         and (rule is None or find_rule(rule).is_served_by(driver.backend.sections))
     ]

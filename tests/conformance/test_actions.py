@@ -38,7 +38,7 @@ def test_retries_run_the_chosen_jobs_once(lab, system):
     assert (texts(system.work("mail")), system.states("mail")["failed"], system.work("other")) == (ids, 1, others)
 
 
-@systems(needs_job_rows=True)
+@systems(needs_actions=True)
 def test_waiting_jobs_are_added_promoted_cancelled_and_removed(system):
     others = writable(system)
     kept, cancelled, removed = texts(system.add("mail", 3))
@@ -55,7 +55,7 @@ def test_waiting_jobs_are_added_promoted_cancelled_and_removed(system):
     assert (texts(system.work("mail")), system.work("other")) == (sorted(expected), others)
 
 
-@systems(needs_job_rows=True)
+@systems(needs_actions=True)
 def test_cleaning_and_obliterating_keep_to_their_queue_and_state(system):
     others = writable(system)
     system.shift(system.fail("mail", 2) + system.add("mail"), "2 days")

@@ -1,7 +1,6 @@
 """What every tool must answer, in every version of every system. A missing capability is asserted, never skipped."""
 
 import json
-from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -12,13 +11,13 @@ from queue_doctor.model.errors import BadArgumentError, NotFoundError, Unsupport
 from queue_doctor.model.patterns import QueuePatterns
 from queue_doctor.rules import RULES, find_rule
 from queue_doctor.tools import TOOLS, find_tool
+from tests.conformance.checks import DRIVERS, SYSTEMS
 from tests.support.javascript_endpoint import MOST_REQUESTS, javascript_endpoint, over, steady
 from tests.support.lab import call_tool, findings, required_arguments
 from tests.support.servers import fresh_lab
 
 SCHEMA = "work_queue"
 MAIL_ERROR = {"class": "rate_limit", "phrase": "http 429"}
-SYSTEMS = {backend.name: import_module(f"tests.systems.{backend.name}") for backend in BACKENDS}
 INSTALLATIONS = [(backend, version) for backend in BACKENDS for version in SYSTEMS[backend.name].VERSIONS]
 
 
@@ -45,8 +44,8 @@ def arguments_for(system, tool):
 
 
 def completions(system):
-    """graphile-worker deletes the jobs that succeed, and Queen has offsets in place of jobs."""
-    return None if system.backend.name in ("graphile", "queen") else 3
+    """Some systems delete the jobs that succeed, and a log has offsets in place of jobs."""
+    return 3 if "completions" in DRIVERS[system.backend.name].abilities else None
 
 
 def answer(system, name, **arguments):

@@ -5,19 +5,19 @@ from importlib import import_module
 
 import pytest
 
-from queue_doctor.backends import BACKENDS
+from queue_doctor.demo.stage import STAGED
 from queue_doctor.model.errors import UnsupportedError
 from tests.support.commands import run
 from tests.support.servers import fresh_lab
 
-SOURCES = {backend.name: backend.usual_schema for backend in BACKENDS} | {"oban": "public:oban"}
+SOURCES = {backend.name: backend.usual_schema for backend in STAGED} | {"oban": "public:oban"}
 SYSTEMS = {source: import_module(f"tests.systems.{name}") for name, source in SOURCES.items()}
 
 
 @pytest.fixture(scope="module")
 def crowded(server_url, node):
     with fresh_lab(server_url, node) as lab, ExitStack() as scenes:
-        for backend in BACKENDS:
+        for backend in STAGED:
             scene = import_module(f"queue_doctor.demo.scenes.{backend.name}")
             scenes.enter_context(scene.stage(lab.admin_uri, print))
         lab.sql(run("grants", "--role", lab.role, environment=lab.environment(database_url=lab.admin_url)).stdout)

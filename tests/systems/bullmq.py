@@ -191,3 +191,6 @@ def fill(lab, bull, schema):
     bull.work("calm", 3)
     bull.add("calm", delay=24 * HOUR)
     return "mail-0"
+
+
+DRIVERS = {"bullmq": BullMqDriver}

@@ -155,3 +155,6 @@ def archive_long_ago(lab, queue, count, ago, by="consumer"):
            SELECT %s, '{}', 'processing', now() - %s::interval, %s FROM generate_series(1, %s)""",
         *(queue, ago, by, count),
     )
+
+
+DRIVERS = {"cortex": CortexDriver}

@@ -269,3 +269,6 @@ def fill(lab, worker, schema):
     worker.backdate("slow", "5h")
     worker.backdate("idle", "2h")
     return ids[0]
+
+
+DRIVERS = {"graphile": GraphileDriver}

@@ -153,3 +153,6 @@ def install(lab, version, schema):
     if version == "elixir-fixture":
         return ElixirFixture(lab, schema)
     return ObanApp(lab, schema, lab.enter_context(run_app("oban", print)))
+
+
+DRIVERS = {"oban": ObanApp, "elixir": ElixirFixture}

@@ -151,3 +151,6 @@ def fill(lab, boss, schema):
     lab.sql(f"""UPDATE "{schema}".job SET started_on = now() - interval '5h' WHERE name = 'slow'""")
     lab.sql(f"""UPDATE "{schema}".job SET start_after = now() - interval '2h' WHERE name = 'idle'""")
     return ids[0]
+
+
+DRIVERS = {"pgboss": PgBossDriver, "pgboss-12.27.0": PgBossDriver}

@@ -63,3 +63,6 @@ class ProcrastinateApp(PythonDriver):
 
 def install(lab, version, schema):
     return ProcrastinateApp(lab, schema, lab.enter_context(run_app("procrastinate", print)))
+
+
+DRIVERS = {"procrastinate": ProcrastinateApp}

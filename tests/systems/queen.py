@@ -236,3 +236,6 @@ def abandon(queen, queue="audit", group="backfill", **options):
     queen.consume(queue, group, "9 days")
     queen.push(queue, 500, "8 days")
     queen.consume(queue, "archiver")
+
+
+DRIVERS = {"queen": QueenDriver}

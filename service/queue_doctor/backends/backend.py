@@ -1,7 +1,7 @@
 """A queue system as a whole: how it is recognised, and what follows from its declaration."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from types import MappingProxyType
 
@@ -59,6 +59,15 @@ class Backend(ABC):
         self.sections = [kind for kind in sections_of(fullest) if kind not in self.gaps]
         """The sections that an installation with every optional table can fill."""
         self.records = {kind for kind, has in {Records.JOBS: fullest.rows, Records.FLOWS: fullest.flows}.items() if has}
+
+    @property
+    def label(self) -> str:
+        """What tells it from the other queue systems in one schema."""
+        return self.name
+
+    def variants(self, schema: Schema) -> Iterable["Backend"]:
+        """Where users choose the names of its tables: a backend, with a label of its own, for each set in a schema."""
+        return [self]
 
     @abstractmethod
     def describe(self, schema: Schema) -> System: ...

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.privileges import IS_THE_FUNCTION, Privilege
-from queue_doctor.db.sql import identifier, literal
+from queue_doctor.db.sql import after_dot, identifier, literal
 
 
 def grants_sql(
@@ -19,10 +19,10 @@ def grants_sql(
         "-- A grant on a partitioned table covers the partitions that are added later.",
     ]
     for schema, backend in schemas:
-        tables = ", ".join(f"{identifier(schema)}.{table}" for table in backend.tables)
+        tables = ", ".join(f"{identifier(schema)}.{after_dot(table)}" for table in backend.tables)
         lines += [f"GRANT USAGE ON SCHEMA {identifier(schema)} TO {name};", f"GRANT SELECT ON {tables} TO {name};"]
         for table in backend.optional_tables:
-            grant = f"GRANT SELECT ON {identifier(schema)}.{table} TO {name}"
+            grant = f"GRANT SELECT ON {identifier(schema)}.{after_dot(table)} TO {name}"
             lines.append(unless("undefined_table", grant))
         lines += backend.extra_grants(identifier(schema), name)
         if to_write:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from queue_doctor.db.catalog import Schema
-from queue_doctor.db.sql import bound, identifier
+from queue_doctor.db.sql import after_dot, bound, identifier
 from queue_doctor.model.snapshot import Unavailable
 
 
@@ -12,7 +12,7 @@ class SchemaLayout:
     schema: Schema
 
     def name_of(self, member: str) -> str:
-        return f"{identifier(self.schema.name)}.{member}"
+        return f"{identifier(self.schema.name)}.{after_dot(member)}"
 
     def table(self, table: str) -> str:
         """The name to change a table by. It raises if the role cannot see every row of the table."""

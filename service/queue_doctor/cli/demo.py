@@ -9,12 +9,11 @@ import time
 from pathlib import Path
 
 from queue_doctor.api import server
-from queue_doctor.backends import BACKENDS
 from queue_doctor.cli.one_call import call_once, print_json
 from queue_doctor.cli.render_report import render_report
 from queue_doctor.cli.startup import start_logging
 from queue_doctor.cli.terminal import Terminal
-from queue_doctor.demo.stage import sick_queues
+from queue_doctor.demo.stage import STAGED, sick_queues
 from queue_doctor.model.callers import new_token
 from queue_doctor.model.errors import BadArgumentError, SettingsError
 from queue_doctor.settings.load import load_settings
@@ -24,7 +23,7 @@ from queue_doctor.tools.diagnose import diagnose
 
 
 def run_demo(backend: str, *, as_json: bool, keep_serving: bool) -> None:
-    names = [*(each.name for each in BACKENDS), "all"]
+    names = [*(each.name for each in STAGED), "all"]
     if backend not in names:
         raise BadArgumentError(f"--backend takes one of: {', '.join(names)}.")
     started_at = time.monotonic()
@@ -38,7 +37,7 @@ def run_demo(backend: str, *, as_json: bool, keep_serving: bool) -> None:
         del os.environ[name]
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
-    with sick_queues([each for each in BACKENDS if backend in (each.name, "all")], progress) as url:
+    with sick_queues([each for each in STAGED if backend in (each.name, "all")], progress) as url:
         settings = load_settings({"QUEUE_DOCTOR_DATABASE_URL": url, "QUEUE_DOCTOR_TOKEN": new_token()})
         progress("Diagnosing\n")
         report = call_once(settings, diagnose, {"limit": 50})

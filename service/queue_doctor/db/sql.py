@@ -115,6 +115,11 @@ def identifier(name: str) -> str:
     return 'U&"' + "".join(_escaped(char, "\\+{:06X}") for char in quoted) + '"'
 
 
+def after_dot(name: str) -> str:
+    """The name of a table or column, quoted only if it must be. After a dot, a keyword needs no quotes."""
+    return name if re.fullmatch("[a-z_][a-z0-9_]*", name) else identifier(name)
+
+
 def literal(value: str | datetime) -> str:
     """For SQL that a person will paste: one printable line, whatever `standard_conforming_strings` is."""
     if isinstance(value, datetime):

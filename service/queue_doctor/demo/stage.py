@@ -4,14 +4,19 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 
 import psycopg
 
+from queue_doctor.backends import BACKENDS
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.grants import grants_sql
 from queue_doctor.db.sql import literal
 from queue_doctor.demo.postgres import ThrowawayPostgres
 from queue_doctor.demo.programs import Progress, postgres_bin
+
+STAGED = [backend for backend in BACKENDS if find_spec(f"queue_doctor.demo.scenes.{backend.name}")]
+"""The queue systems that the demo has a scene for."""
 
 
 @contextmanager

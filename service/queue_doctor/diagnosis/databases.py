@@ -47,9 +47,9 @@ class Database:
 
     def name_for(self, schema: str, backend: Backend) -> str:
         """The first queue system in a schema is named after it. Another adds its own name, and each keeps its name."""
-        neighbours = {each.backend: name for name, each in self.seen.items() if each.schema == schema}
+        neighbours = {each.backend.label: name for name, each in self.seen.items() if each.schema == schema}
         plain = self.source_name(schema)
-        return neighbours.get(backend, f"{plain}:{backend.name}" if plain in neighbours.values() else plain)
+        return neighbours.get(backend.label, f"{plain}:{backend.label}" if plain in neighbours.values() else plain)
 
 
 def databases_for(settings: Settings, earlier: Sequence[Database] = ()) -> list[Database]:

@@ -156,7 +156,7 @@ def _recognise(catalog: Catalog, backends: Sequence[Backend]) -> Iterator[tuple[
     for schema in catalog.schemas.values():
         # Systems can share a schema, but not a table: a second one that claims it has mistaken the first for itself.
         claimed: set[str] = set()
-        for backend in backends:
+        for backend in (variant for each in backends for variant in each.variants(schema)):
             if claimed.isdisjoint(backend.tables) and (found := backend.recognise(schema)):
                 claimed.update(backend.tables)
                 yield schema.name, backend, found

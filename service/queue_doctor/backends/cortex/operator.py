@@ -86,7 +86,7 @@ class CortexOperator(Operator):
         else:
             # The function needs the row's own queue, which for a dead letter may not be the one that was asked for.
             text = (
-                f"SELECT {layout.name_of('delete(queue_name, msg_id)')} AS done FROM {layout.table('messages')} "
+                f"SELECT {layout.name_of('delete')}(queue_name, msg_id) AS done FROM {layout.table('messages')} "
                 f"WHERE {is_listed}"
             )
         if live:

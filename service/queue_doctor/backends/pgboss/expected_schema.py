@@ -130,7 +130,7 @@ def repairs(layout: Layout, drift: Drift) -> list[Command]:
                 Command(
                     step=f"Build {name} again, outside a transaction.{duplicates if index.guards else ''}",
                     sql=f"CREATE {'UNIQUE ' if index.guards else ''}INDEX CONCURRENTLY IF NOT EXISTS "
-                    f"{identifier(name)} ON {layout.name_of(identifier(table))} {index.definition};",
+                    f"{identifier(name)} ON {layout.name_of(table)} {index.definition};",
                 )
             )
     return commands or [Command(step=_REPAIRS[drift.kind])]

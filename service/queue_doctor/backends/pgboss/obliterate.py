@@ -3,7 +3,7 @@
 from queue_doctor.backends.operator import DELETION_BATCH, SAMPLE_JOBS, Change, Progress
 from queue_doctor.backends.pgboss import statements
 from queue_doctor.backends.pgboss.layout import Layout
-from queue_doctor.db.sql import Row, bound, identifier, rows_as_json
+from queue_doctor.db.sql import Row, bound, rows_as_json
 from queue_doctor.db.transaction import Transaction
 from queue_doctor.model.changes import Target
 from queue_doctor.model.errors import RefusedError
@@ -26,7 +26,7 @@ async def plan(transaction: Transaction, layout: Layout, settings: Row, *, force
                EXISTS (SELECT FROM {layout.table("queue")} WHERE dead_letter = {queue})
                    OR EXISTS (SELECT FROM {jobs} WHERE dead_letter = {queue} AND name <> {queue}) AS takes_dead_letters,
                (SELECT pg_has_role(relowner, 'USAGE') FROM pg_class
-                WHERE oid = to_regclass({bound(layout.name_of(identifier(table)))})) AS owns_table
+                WHERE oid = to_regclass({bound(layout.name_of(table))})) AS owns_table
     """
     [facts] = await transaction.rows("the queue's jobs", text)
     states: dict[str, int] = {row["state"]: row["jobs"] for row in facts["states"]}

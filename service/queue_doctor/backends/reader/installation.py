@@ -159,7 +159,7 @@ class Installation:
         layout = SchemaLayout(self.schema)
         for table in sorted(self.schema.tables, key=lambda table: table not in self._required_tables):
             try:
-                if re.search(rf"{re.escape(layout.name_of(table))}\b", sql):
+                if re.search(rf"{re.escape(layout.name_of(table))}(?!\w)", sql):
                     self.schema.require_access(table)
             except ReadError as error:
                 return replace(Unavailable.because_of(error), is_optional=table not in self._required_tables)

@@ -14,7 +14,7 @@ from queue_doctor.backends.reader.running import declared, is_stuck
 from queue_doctor.backends.reader.runs import FINISHED
 from queue_doctor.backends.reader.slices import in_slice
 from queue_doctor.backends.reader.storage import STORED_PHASES, old_jobs
-from queue_doctor.db.sql import as_shown, bound, is_one_of, with_literals
+from queue_doctor.db.sql import as_shown, bound, is_one_of, literal, with_literals
 from queue_doctor.model import remedies as do
 from queue_doctor.model.remedies import Proof, Topic
 from queue_doctor.model.storage import LONG_KEPT
@@ -30,6 +30,12 @@ def _error_columns(system: System) -> tuple[str, str]:
 
 def _set_in(subquery: str) -> str:
     return subquery.replace("\n", "\n  ")
+
+
+def _has_id(system: System, ids: Sequence[str]) -> str:
+    if system.id_type is IdType.TEXT:
+        return is_one_of("id", ids)
+    return f"id IN ({', '.join(str(int(each)) if system.id_type is IdType.INTEGER else literal(each) for each in ids)})"
 
 
 def query_for(declared_system: System, proof: Proof) -> str:
@@ -166,16 +172,16 @@ def chosen_by(declared_system: System, remedy: do.Remedy) -> str:
             phases, jobs = (Phase.RUNNING,), jobs_in(system, Phase.RUNNING, columns, queues=[queue])
         case do.TakeBack(queue, ids, started_by):
             phases, jobs = (Phase.RUNNING,), jobs_in(system, Phase.RUNNING, "id started_at", queues=[queue])
-            test = f"id IN ({', '.join(str(int(each)) for each in ids)}) AND started_at <= {bound(started_by)}"
+            test = f"{_has_id(system, ids)} AND started_at <= {bound(started_by)}"
         case do.FreeKey(held, as_of):
             phases, jobs = (Phase.RUNNING,), jobs_in(system, Phase.RUNNING, "id started_at heartbeat_at")
-            test = f"id = {int(held.holder_id or 0)} AND started_at <= {bound(as_of)}"
+            test = f"{_has_id(system, [held.holder_id or '0'])} AND started_at <= {bound(as_of)}"
             # A holder that is alive has given a sign of life since.
             if last_sign := held.run and held.run.last_heartbeat_at:
                 test += f"\nAND heartbeat_at <= {bound(last_sign)} + interval '1 ms'"
         case do.ParkJobs(queue, ids):
             phases, jobs = (Phase.WAITING, Phase.RUNNING), jobs_in(system, None, "id", queues=[queue])
-            test = f"id IN ({', '.join(str(int(each)) for each in ids)})"
+            test = _has_id(system, ids)
         case do.DropOldTicks(queue, key, newest_at):
             phases, jobs = (Phase.WAITING,), waiting_ticks(system, [queue])
             test = f"{is_one_of('schedule', [key])}\nAND sent_at < {bound(newest_at)} - interval '1 ms'"
