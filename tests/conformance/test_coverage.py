@@ -27,6 +27,7 @@ OWN_SCENES = {
     },
     # It stores no errors, so this shows that the rule stays quiet.
     "procrastinate": {"unknown-handler": "traps.a_task_that_no_worker_has_is_named_only_where_errors_are_stored"},
+    "table": {"mapping-mismatch": "table.rows_in_no_state_are_reported_with_their_values"},
     # No other system claims these, but for pg-boss's retention-loss, which counts jobs.
     "queen": {
         "maintenance-mode": "queen_recovery.leaving_maintenance_mode_clears_the_finding",

@@ -78,7 +78,7 @@ def test_a_timeout_on_a_small_table_is_not_held_against_it(lab, system, monkeypa
         return 200, {}, json.dumps({"rows": rows(body["query"], body["params"])})
 
     with postgres_js(lab) as rows, stand_in(answer) as (url, received):
-        report = call_tool(over(url), "diagnose")
+        report = call_tool(over(url, **lab.settings), "diagnose")
     assert (
         system.storm_rule in rules(gaps(report)),
         report["status"] != "healthy",

@@ -107,7 +107,11 @@ def test_a_slow_run_of_failures_is_told_from_one_that_is_over_and_is_retried(sys
         kind, what = "nothing_succeeds", "export never succeeds: 6 jobs failed and none is known to have succeeded."
     else:
         kind, what = "piling_up", "export had 6 jobs fail for good in 5h."
-    assert (failing["summary"].startswith(what), failing["severity"], failing["ongoing"]) == (True, "warning", True)
+    assert (what.removeprefix("export") in failing["summary"], failing["severity"], failing["ongoing"]) == (
+        True,
+        "warning",
+        True,
+    )
     assert (evidence(failing, "kind", "failures"), proof(failing, "count")) == ((kind, 6), [(6,)])
     for _ in range(2):
         system.lab.sql(system.retry_of(failing))

@@ -1,5 +1,7 @@
 """What piles up in a job table, or is missing from it, in every system that claims the rule."""
 
+from collections import Counter
+
 from tests.conformance.checks import evidence, proof, seen, systems, texts
 
 
@@ -13,7 +15,7 @@ def test_old_failures_are_noted_and_only_they_are_deleted(system):
     assert proof(note, "failed", "before_window") == [(8, 6)]
     system.paste(note)
     system.paste(note)
-    assert system.states("mail") == {"failed": 2, "completed": 1}
+    assert system.states("mail") == Counter(failed=2, completed=int("completions" in system.abilities))
 
 
 @systems(rule="table-growth")

@@ -61,7 +61,11 @@ def test_it_is_found_by_shape_and_is_healthy_when_empty(system):
     assert (system.when_empty["status"], system.when_empty["findings"]) == ("healthy", [])
     info = system.lab.call("server_info")
     [source] = info["sources"]
-    assert (source["name"], source["backend"], info["ready"]) == (SCHEMA, system.backend.name, True)
+    assert (source["name"].removesuffix(":jobs"), source["backend"], info["ready"]) == (
+        SCHEMA,
+        system.backend.name,
+        True,
+    )
     assert source["verified"] is (True if system.backend.verified_versions else None)
     assert info["databases"][0]["readOnly"]["transaction"]
 
@@ -156,9 +160,9 @@ def test_every_tool_answers_alike_over_http_within_the_stated_requests(system):
         return {tool.name: attempt(tool) for tool in TOOLS}
 
     with javascript_endpoint(system.lab) as (url, received):
-        assert call_tool(over(url), "diagnose")["complete"]
+        assert call_tool(over(url, **system.lab.settings), "diagnose")["complete"]
         assert len(received) <= MOST_REQUESTS
-        assert answers(over(url)) == answers(system.lab.environment())
+        assert answers(over(url, **system.lab.settings)) == answers(system.lab.environment())
 
 
 def test_a_scoped_token_learns_nothing_of_other_queues(system):

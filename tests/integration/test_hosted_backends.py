@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from queue_doctor.backends import BACKENDS
+from queue_doctor.model.storage import BulkyJobs
 from tests.integration.test_hosted import COSTS, raising, revoked
 from tests.support.lab import findings, gaps
 from tests.support.servers import fresh_lab
@@ -17,7 +18,7 @@ OWN_COSTS = {
     "pg_index": {"pgboss": {DRIFT}, "bullmq": {DRIFT}, "graphile": {DRIFT}},
     "pg_proc": {"pgboss": {DRIFT}, "bullmq": {DRIFT}, "graphile": {DRIFT}, "cortex": {DRIFT}},
     "pg_relation_size": {},
-    "pg_column_size": {name: {SIZES} for name in ("pgboss", "bullmq", "cortex", "procrastinate", "oban")}
+    "pg_column_size": {backend.name: {SIZES} for backend in BACKENDS if BulkyJobs in backend.sections}
     | {"graphile": {SIZES, PILEUP}},
     "has_column_privilege": {"cortex": {SIZES}},
     "pg_partition_tree": {},

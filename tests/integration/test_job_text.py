@@ -26,6 +26,7 @@ ERRORS = {
     "WHERE id::text = %s",
     "oban": "oban_jobs SET errors = jsonb_set(errors, '{{0,error}}', to_jsonb({0})), "
     "args = jsonb_build_object('text', {0}) WHERE id::text = %s",
+    "table": "jobs SET last_error = {0}, payload = to_jsonb({0}), worker = left({0}, 100) WHERE id::text = %s",
 }
 # BullMQ and the Cortex bus cannot be installed in LATIN1.
 CASES = [*((name, "SQL_ASCII") for name in ERRORS), ("pgboss", "LATIN1"), ("pgboss", "UTF8"), ("oban", "UTF8")]
@@ -43,7 +44,7 @@ def test_one_awkward_job_fails_no_tool_and_hides_no_storm(server_url, node, name
         for tool in (tool for tool in TOOLS if tool.is_served_by(backend) and tool.name != "get_job_logs"):
             assert lab.call(tool.name, required_arguments(tool, "mail", job_id)).get("complete", True), tool.name
         with javascript_endpoint(lab) as (url, _):
-            over_http = call_tool(over(url), "diagnose")
+            over_http = call_tool(over(url, **lab.settings), "diagnose")
         assert over_http["complete"], over_http["summary"]
         assert [each["id"] for each in over_http["findings"]] == [each["id"] for each in report["findings"]]
         if backend.operator:

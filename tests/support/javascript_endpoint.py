@@ -71,5 +71,7 @@ def steady(value):
     return [steady(item) for item in value] if isinstance(value, list) else value
 
 
-def over(url):
-    return variables(http_sql_url=url, http_sql_token=SQL_TOKEN, database_url="postgres://never-used.invalid/app")
+def over(url, **settings):
+    return variables(
+        http_sql_url=url, http_sql_token=SQL_TOKEN, database_url="postgres://never-used.invalid/app", **settings
+    )

@@ -87,6 +87,8 @@ class Lab(ExitStack):
         self.url = make_conninfo(admin_url, user=role, password=ROLE_PASSWORD)
         self._admin = None
         self._write_settings = {}
+        self.settings = {}
+        """Those without which the installed system would not be found."""
 
     @property
     def admin_uri(self):
@@ -173,7 +175,7 @@ class Lab(ExitStack):
         return self.sql("SELECT count(*) FROM pgboss.job WHERE name = %s AND state = %s", queue, state)[0]["count"]
 
     def environment(self, **settings):
-        return variables(**{"database_url": self.url, **self._write_settings, **settings})
+        return variables(**{"database_url": self.url, **self.settings, **self._write_settings, **settings})
 
     def call(self, name, arguments=None, **settings):
         return call_tool(self.environment(**settings), name, arguments)

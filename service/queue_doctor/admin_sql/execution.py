@@ -1,6 +1,7 @@
 """Runs a caller's statement on a connection of its own, which ends with the request."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ class Result:
     truncated: bool = False
 
 
-async def execute(address: Address, statement: Statement, *, payloads_hidden: bool) -> Result:
+async def execute(address: Address, statement: Statement, hidden_columns: Sequence[str]) -> Result:
     try:
         connection = await connect(address, APPLICATION_NAME)
     except (psycopg.Error, UnicodeError) as error:
@@ -63,7 +64,7 @@ async def execute(address: Address, statement: Statement, *, payloads_hidden: bo
     limit = ByteLimit(connection, LARGEST_ANSWER_BYTES)
     try:
         async with limit, read_only(connection, contract.TIMEOUT_MS, lock_timeout_ms=contract.TIMEOUT_MS):
-            powers = powers_query(payloads_hidden=payloads_hidden)
+            powers = powers_query(hidden_columns)
             [rights] = await (await connection.execute(powers.text.encode(), powers.params)).fetchall()
             if reason := why_shut(rights):
                 raise RefusalError(503, "endpoint_shut", reason)

@@ -3,7 +3,8 @@
 import logging
 import time
 
-from queue_doctor.admin_sql.role import powers_query, readable_elsewhere_query, why_shut
+from queue_doctor.admin_sql.role import hidden_columns, powers_query, readable_elsewhere_query, why_shut
+from queue_doctor.backends.table.mapped import MappedTable
 from queue_doctor.db.address import Address
 from queue_doctor.db.direct import DirectTransport
 from queue_doctor.db.reader import Reader
@@ -24,9 +25,10 @@ async def review_role(settings: Settings, address: Address) -> None:
     transport = DirectTransport(address, settings.statement_timeout_ms)
     reader = Reader(transport, time.monotonic() + settings.deadline_seconds)
     try:
-        if reason := why_shut(await reader.row(powers_query(payloads_hidden=settings.payloads == "hidden"))):
+        if reason := why_shut(await reader.row(powers_query(hidden_columns(settings)))):
             logger.error("%s", reason)
-        found = await survey(Database(DEFAULT_DATABASE, address, transport), reader, ())
+        tables = [MappedTable(each) for each in settings.config.tables if each.database in (None, DEFAULT_DATABASE)]
+        found = await survey(Database(DEFAULT_DATABASE, address, transport, tables=tables), reader, ())
         elsewhere = await reader.row(readable_elsewhere_query([source.schema for source in found.sources]))
         if names := elsewhere["names"]:
             logger.warning(

@@ -1,9 +1,11 @@
 """Whether a role is harmless enough to be lent to a caller. No parser could tell that of a query."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from queue_doctor.backends import BACKENDS
+from queue_doctor.backends.table.mapped import MappedTable
 from queue_doctor.db.sql import Query, Row, bound, query
+from queue_doctor.settings.variables import Settings
 from queue_doctor.text import prose
 
 _EXAMPLES = 3
@@ -56,8 +58,13 @@ _POWERS = {
 }
 
 
-def powers_query(*, payloads_hidden: bool) -> Query:
-    columns = [column for backend in BACKENDS for column in backend.payload_columns if payloads_hidden]
+def hidden_columns(settings: Settings) -> list[str]:
+    """The names of the columns that the endpoint's role must not be able to read."""
+    backends = [*BACKENDS, *map(MappedTable, settings.config.tables)] if settings.payloads == "hidden" else []
+    return [column for backend in backends for column in backend.payload_columns]
+
+
+def powers_query(columns: Sequence[str]) -> Query:
     powers = ", ".join(f"{_names(select)} AS power_{number}" for number, select in enumerate(_POWERS.values()))
     return query("the role's rights", f"{_REACH}, hidden_columns AS (SELECT unnest({bound(columns)})) SELECT {powers}")
 

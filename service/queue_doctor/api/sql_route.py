@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from queue_doctor.admin_sql.execution import execute
 from queue_doctor.admin_sql.refusals import RefusalError, timed_out
 from queue_doctor.admin_sql.review import sql_address
+from queue_doctor.admin_sql.role import hidden_columns
 from queue_doctor.admin_sql.statement import parse_statement
 from queue_doctor.api.auth import SQL_PATH, offers
 from queue_doctor.api.bodies import read_json
@@ -70,7 +71,7 @@ def sql_route(doctor: Doctor) -> APIRouter:
             statement = parse_statement(body)
             # Parsed, a body can be fifty times its size.
             del body
-            result = await execute(address, statement, payloads_hidden=doctor.settings.payloads == "hidden")
+            result = await execute(address, statement, hidden_columns(doctor.settings))
         except HTTPException as error:
             return JSONResponse({"error": "bad_request", "details": error.detail}, error.status_code)
         except RefusalError as refusal:

@@ -8,5 +8,6 @@ from queue_doctor.backends.oban import Oban
 from queue_doctor.backends.pgboss import PgBoss
 from queue_doctor.backends.procrastinate import Procrastinate
 from queue_doctor.backends.queen import Queen
+from queue_doctor.backends.table import HomeMade
 
-BACKENDS: tuple[Backend, ...] = (PgBoss(), Graphile(), BullMq(), Cortex(), Queen(), Procrastinate(), Oban())
+BACKENDS: tuple[Backend, ...] = (PgBoss(), Graphile(), BullMq(), Cortex(), Queen(), Procrastinate(), Oban(), HomeMade())

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
+from fnmatch import fnmatchcase
 from types import MappingProxyType
 
 from queue_doctor.backends.contract import Refusal
@@ -46,6 +47,10 @@ class Backend(ABC):
     """For people: the releases, or the fixture, that the tests use."""
     installation: type[Installation] = Installation
     operator: type[Operator] | None = None
+    where_else: str | None = None
+    """Where to look when a database shows no queue, for a system that is often kept in another."""
+    is_named_after_its_schema = True
+    """Whether the first such system in a schema takes the schema's name alone for its source."""
     why_no_actions: str = "It is read-only. The steps of each finding give the SQL."
 
     def __init__(self) -> None:
@@ -64,6 +69,9 @@ class Backend(ABC):
     def label(self) -> str:
         """What tells it from the other queue systems in one schema."""
         return self.name
+
+    def has_table(self, name: str) -> bool:
+        return name in self.known_tables or any(fnmatchcase(name, each) for each in self.known_tables if "*" in each)
 
     def variants(self, schema: Schema) -> Iterable["Backend"]:
         """Where users choose the names of its tables: a backend, with a label of its own, for each set in a schema."""

@@ -97,6 +97,15 @@ class HelpfulIndex:
     """What it saves a diagnosis, and what it costs the workers."""
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A cheap read by which `check` finds mistakes in what a user has said of a table."""
+
+    select: str
+    problem: Callable[[Row], str]
+    """Puts one of its rows into words."""
+
+
 def heartbeats(are_readable: bool) -> Capability:
     return Capability.of(
         "heartbeats",

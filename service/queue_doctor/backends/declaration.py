@@ -8,7 +8,7 @@ from enum import Enum, StrEnum
 from typing import TYPE_CHECKING
 from uuid import UUID
 
-from queue_doctor.backends.contract import Capability, HelpfulIndex
+from queue_doctor.backends.contract import Capability, HelpfulIndex, Trial
 from queue_doctor.model.failures import Ending
 from queue_doctor.model.remedies import Lever, Proof, Remedy
 from queue_doctor.model.report import Command
@@ -31,6 +31,10 @@ class Phase(StrEnum):
     """Failed for good and then deleted, so that only a log shows them."""
     COMPLETED = "completed"
     CANCELLED = "cancelled"
+    STRAY = "stray"
+    """In a state that the declaration does not know."""
+    ARCHIVED_STRAY = "archived stray"
+    """The same in a second source."""
 
 
 class IdType(Enum):
@@ -187,6 +191,10 @@ class Rows:
     """For after a timeout: a condition that is quicker than `where`, but misses some of the jobs."""
 
 
+NONE_KEPT = Rows("false")
+"""The failed jobs of a system that keeps none. Their count is then unknown, and not zero."""
+
+
 @dataclass(frozen=True)
 class Listing:
     """The jobs that `list_jobs` shows for one state."""
@@ -233,6 +241,7 @@ class System:
     dialect: str
     version: str | None = None
     """A SELECT of the schema's version."""
+    trial: Trial | None = None
     capabilities: Sequence[Capability] = ()
     """What differs between installations of this system."""
     gaps: Mapping[type[Section], Unavailable | None] = field(default_factory=dict)
@@ -240,6 +249,8 @@ class System:
 
     source: str = ""
     """The FROM clause for its jobs, which calls the job's row `job`."""
+    only: str = "true"
+    """Which rows of that are jobs. The condition of each phase must say so too."""
     joins: Mapping[str, str] = field(default_factory=dict)
     """More of the FROM clause, by the alias that each part brings. A part is added only where its alias is used."""
     columns: Columns = field(default_factory=Columns)
@@ -286,6 +297,12 @@ class System:
     """How the errors begin that mean something else than that the job's own code failed."""
     failures_show_workers: bool = True
     """False where a sweep can fail a job, so that a failure is no sign that a worker is alive."""
+    shares_workers: bool = False
+    """Whether one worker's slots serve every queue, as where a queue is only a kind of job."""
+    may_delete_successes: bool = False
+    """Whether a worker may leave no trace, so that only a second look tells a moving queue from a stopped one."""
+    may_clear_starts: bool = False
+    """Whether a job that was run may have no start time once it has completed."""
     has_hidden_heartbeats: bool = False
     """Whether it records heartbeats that the role, or a standby, cannot read."""
     why_no_payload: str | None = None

@@ -12,6 +12,7 @@ from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader import probes
 from queue_doctor.backends.reader.fact import Installed
 from queue_doctor.backends.reader.pasted import chosen_by
+from queue_doctor.backends.reader.stack_traces import python_message
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.sql import epoch
 from queue_doctor.model import remedies as do
@@ -42,14 +43,6 @@ _LEVERS = {
 def _utc(time: str) -> str:
     """Converts either way between a timestamptz and Oban's times, which are in UTC and have no zone."""
     return f"timezone('UTC', {time})"
-
-
-def _python_message(traceback: str) -> str:
-    """What follows the last frame. Of a group of exceptions, whose lines have a margin, that is its last member."""
-    plain = rf"replace({traceback}, E'\n    | ', E'\n')"
-    from_last_frame = rf"""reverse(split_part(reverse({plain}), reverse(E'\n  File "'), 1))"""
-    frame = r"""'^[^\n]*", line [^\n]*\n(?: [^\n]*\n)*|\n +[+]-+\n$'"""
-    return f"rtrim(regexp_replace(\n    {from_last_frame},\n    {frame}, '', 'g'), E'\\n')"
 
 
 def _elixir_message(report: str) -> str:
@@ -99,7 +92,7 @@ class Oban(Backend):
         last_error = "job.errors[cardinality(job.errors)]" if is_elixir else "(job.errors->-1)"
         # A rescue adds no error, so a job that it discards still shows an earlier one, or none.
         was_cut_off = f"job.state = 'discarded' AND {last_error}->>'attempt' IS DISTINCT FROM job.attempt::text"
-        message = _python_message(f"{last_error}->>'error'")
+        message = python_message(f"{last_error}->>'error'")
         if is_elixir:
             # Python's nodes can work on Elixir's table too.
             message = _elixir_message(message)

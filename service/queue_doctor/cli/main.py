@@ -16,6 +16,8 @@ from queue_doctor import __version__
 from queue_doctor.backends import BACKENDS
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.grants import grants_sql
+from queue_doctor.backends.table.mapped import MappedTable
+from queue_doctor.cli.map_table import print_draft
 from queue_doctor.cli.one_call import call_once, print_json
 from queue_doctor.cli.render_info import render_info
 from queue_doctor.cli.render_markdown import render_failure, render_markdown
@@ -124,6 +126,15 @@ def check(as_json: AsJson = False) -> int:
     return 0 if info.ready else COULD_NOT_RUN
 
 
+@app.command("map")
+def map_table(
+    table: Annotated[str, typer.Argument(metavar="SCHEMA.TABLE", help="A table or a view that holds jobs.")],
+    database: Annotated[str | None, typer.Option(help="One of the config file's. By default, the first.")] = None,
+) -> None:
+    """Draft the config file's block for a job table of your own."""
+    asyncio.run(print_draft(start(), table, database))
+
+
 @app.command()
 def serve(
     stay_up: Annotated[
@@ -190,6 +201,13 @@ def grants(
     if chosen is None:
         raise BadArgumentError(f"--backend takes one of: {', '.join(each.name for each in BACKENDS)}.")
     found = asyncio.run(_find_schemas(settings.model_copy(update={"schema_": schema, "backend": backend})))
+    if not found:
+        found = [(each.table.schema, MappedTable(each)) for each in settings.config.tables if not each.database]
+    if not found and not chosen.usual_schema:
+        raise BadArgumentError(
+            "No home-made job table was found. Set QUEUE_DOCTOR_DATABASE_URL to any role that can connect, or "
+            "QUEUE_DOCTOR_CONFIG to a file with the table's block, which `queue-doctor map` drafts."
+        )
     if not found and not backend and schema:
         chosen = next((each for each in BACKENDS if each.usual_schema == schema), chosen)
     print(grants_sql(role, found or [(schema or chosen.usual_schema, chosen)], with_stats=stats, to_write=write))

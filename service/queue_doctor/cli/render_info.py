@@ -48,6 +48,10 @@ def _render_database(database: DatabaseInfo, terminal: Terminal) -> None:
             _item(terminal, "note", f"It is unknown whether the {name} is read-only.")
         else:
             _item(terminal, *(("ok", f"The {name} is read-only.") if holds else ("note", _GUARANTEES[name])))
+    for each in database.possible_queues or ():
+        why = f"{each.table} looks like a job queue ({', '.join(each.columns)}), and is not watched. If it is one:"
+        _item(terminal, "note", why)
+        terminal.verbatim(each.command, indent=11)
     for limitation in database.limitations:
         _item(terminal, "note", limitation)
     for problem in database.problems:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -34,6 +34,8 @@ class Table:
     """The type of each column, as PostgreSQL prints it: `jsonb`, `jsonb[]`."""
     hidden_columns: frozenset[str] = frozenset()
     """Those that a grant on single columns leaves out."""
+    labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The values that each column of an enum type can hold."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,12 @@ class Schema:
 
     def tables_named(self, names: Collection[str]) -> dict[str, Table]:
         """In a name, * stands for any run of characters."""
-        return {name: table for name, table in self.tables.items() if any(fnmatchcase(name, each) for each in names)}
+        patterns = [each for each in names if "*" in each]
+        return {
+            name: table
+            for name, table in self.tables.items()
+            if name in names or any(fnmatchcase(name, each) for each in patterns)
+        }
 
     def require_access(self, table: str) -> None:
         """Known before asking, since an HTTP endpoint reports neither of these for what it is."""
@@ -174,6 +181,11 @@ _PARTS = {
            WHERE indrelid = class.oid AND indisvalid""",
         f"{_IN_ITS_SCHEMA} AND relkind IN ('i', 'I')",
     ),
+    "labels": (
+        """(SELECT json_agg(ARRAY[attname, enumlabel]) FROM pg_catalog.pg_attribute
+            JOIN pg_catalog.pg_enum ON enumtypid = atttypid WHERE attrelid = class.oid)""",
+        "NULL::json",
+    ),
     **{name: (trial, "NULL") for name, trial in _TRIALS.items()},
 }
 
@@ -200,7 +212,7 @@ def _statement(is_wanted: str, part: Mapping[str, str]) -> Query:
                 WHERE attrelid = class.oid AND attnum > 0 AND NOT attisdropped) AS columns,
                {part["readable"]} AS readable, {part["writable"]} AS writable, {part["row_security"]} AS row_security,
                (SELECT sum(greatest(relpages, 0)) {part["with_partitions"]}) AS pages,
-               (SELECT json_agg(DISTINCT relname) {part["pg_index"]}) AS indexes
+               (SELECT json_agg(DISTINCT relname) {part["pg_index"]}) AS indexes, {part["labels"]} AS labels
         FROM pg_catalog.pg_class AS class
         JOIN pg_catalog.pg_namespace AS space ON space.oid = class.relnamespace
         WHERE class.relkind IN ('r', 'p', 'v') AND class.relpersistence <> 't'
@@ -225,7 +237,9 @@ def parse_catalog(row: Row) -> Catalog:
     tables: dict[str, dict[str, Table]] = defaultdict(dict)
     for table in row["tables"]:
         # A column that the role may not read comes without its type.
-        columns = table["columns"] or {}
+        columns, labels = table["columns"] or {}, defaultdict(list)
+        for column, label in table["labels"] or ():
+            labels[column].append(label)
         tables[table["schema"]][table["name"]] = Table(
             frozenset(columns),
             # A standby has no rows of an unlogged table, and refuses to read one.
@@ -238,6 +252,7 @@ def parse_catalog(row: Row) -> Catalog:
             table["rows"],
             {name: kind for name, kind in columns.items() if kind},
             frozenset(name for name, kind in columns.items() if not kind),
+            dict(labels),
         )
     return Catalog(
         now=time_of(row["now"]),

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.reader.installation import Installation
+from queue_doctor.backends.table.mapped import MappedTable
 from queue_doctor.db.address import Address
 from queue_doctor.db.direct import DirectTransport
 from queue_doctor.db.http_sql import HttpSqlTransport
@@ -39,6 +40,8 @@ class Database:
     transport: Transport
     backend: str | None = None
     schema: str | None = None
+    tables: Sequence[MappedTable] = ()
+    """The home-made job tables that the config file describes."""
     seen: dict[str, Sighting] = field(default_factory=dict)
     """By source name, the queue systems that have been found, so that losing one does not pass for health."""
 
@@ -49,7 +52,8 @@ class Database:
         """The first queue system in a schema is named after it. Another adds its own name, and each keeps its name."""
         neighbours = {each.backend.label: name for name, each in self.seen.items() if each.schema == schema}
         plain = self.source_name(schema)
-        return neighbours.get(backend.label, f"{plain}:{backend.label}" if plain in neighbours.values() else plain)
+        is_first = backend.is_named_after_its_schema and plain not in neighbours.values()
+        return neighbours.get(backend.label, plain if is_first else f"{plain}:{backend.label}")
 
 
 def databases_for(settings: Settings, earlier: Sequence[Database] = ()) -> list[Database]:
@@ -73,5 +77,13 @@ def databases_for(settings: Settings, earlier: Sequence[Database] = ()) -> list[
         else:
             transport = DirectTransport(route, settings.statement_timeout_ms)
         seen = before.seen if before and (before.backend, before.schema) == (backend, schema) else {}
-        databases.append(Database(name, route, transport, backend, schema, seen))
+        blocks = [each for each in settings.config.tables if (each.database or next(iter(wanted))) == name]
+        # A table whose block was taken out has not gone missing.
+        dropped = [each for each in (before.tables if before else ()) if each.mapping not in blocks]
+        seen = {source: last for source, last in seen.items() if last.backend not in dropped}
+        kept = [each for each in (before.tables if before else ()) if each not in dropped]
+        tables = [
+            next((each for each in kept if each.mapping == block), None) or MappedTable(block) for block in blocks
+        ]
+        databases.append(Database(name, route, transport, backend, schema, tables, seen))
     return databases

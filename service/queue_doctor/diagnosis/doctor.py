@@ -131,10 +131,13 @@ class Doctor:
         named = [each for each in self.databases if source and source.startswith(f"{each.name}.")]
         return [each for each in named if each.name != DEFAULT_DATABASE] or self.databases
 
-    async def _survey(self, database: Database, in_background: bool, *, with_vitals: bool = False) -> Discovery:
+    def reader_for(self, database: Database, in_background: bool = False) -> Reader:
         deadline = time.monotonic() + self.settings.deadline_seconds
         observe, charge = partial(self.observe_read, database.name), self.budgets[database.name].charge
-        reader = Reader(database.transport, deadline, in_background, observe, charge)
+        return Reader(database.transport, deadline, in_background, observe, charge)
+
+    async def _survey(self, database: Database, in_background: bool, *, with_vitals: bool = False) -> Discovery:
+        reader = self.reader_for(database, in_background)
         return await survey(database, reader, self.settings.ignore_schemas, with_vitals=with_vitals)
 
     async def select(self, source: str | None) -> Selection:
@@ -283,4 +286,4 @@ class Doctor:
 
 def _what_is_read(settings: Settings) -> object:
     """The settings that can be reloaded, and that change what a diagnosis reads."""
-    return settings.database_url, settings.config.databases, settings.config.thresholds
+    return settings.database_url, settings.config.databases, settings.config.thresholds, settings.config.tables

@@ -9,6 +9,7 @@ from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.contract import Refusal
 from queue_doctor.backends.operator import Operator
 from queue_doctor.backends.reader.installation import Installation
+from queue_doctor.backends.table.catalog import why_not_found
 from queue_doctor.db.catalog import Catalog, catalog_query, parse_catalog
 from queue_doctor.db.reader import Reader
 from queue_doctor.db.sql import Row
@@ -81,6 +82,7 @@ class Discovery:
     """None where the database could not be read at all."""
     sources: Sequence[Source]
     obstacles: Sequence[UnreadableSource]
+    reader: Reader
     removed: Sequence[Source] = ()
     """Queue systems that were here, and have lately gone. Only a diagnosis speaks of them."""
 
@@ -94,7 +96,7 @@ async def survey(
     database: Database, reader: Reader, ignored_schemas: Collection[str], *, with_vitals: bool = False
 ) -> Discovery:
     backends = [backend for backend in BACKENDS if database.backend in (None, backend.name)]
-    tables = tables_of(backends)
+    tables = tables_of([*backends, *database.tables])
     vitals: Row | ReadError | None = None
     try:
         if with_vitals:
@@ -103,11 +105,11 @@ async def survey(
             row = await reader.row(catalog_query(tables))
     except ReadError as error:
         lost = [UnreadableSource(name, error, last.schema) for name, last in sorted(database.seen.items())]
-        return Discovery(database, None, [], lost or [UnreadableSource(None, _about(database, error))])
+        return Discovery(database, None, [], lost or [UnreadableSource(None, _about(database, error))], reader)
 
     catalog = parse_catalog(row)
     reader.holds_raw_bytes = catalog.holds_raw_bytes
-    recognised = list(_recognise(catalog, backends))
+    recognised = list(_recognise(catalog, [*database.tables, *backends]))
     schemas = list(dict.fromkeys(schema for schema, _, _ in recognised))
     wanted = database.schema or (backends[0].usual_schema if database.backend else None)
     if wanted and wanted not in schemas and wanted.lower() in schemas:
@@ -116,7 +118,7 @@ async def survey(
 
     sources, obstacles, present = [], [], set()
     for schema, backend, found in recognised:
-        if schema != wanted if wanted else schema in ignored_schemas:
+        if backend not in database.tables and (schema != wanted if wanted else schema in ignored_schemas):
             continue
         name = database.name_for(schema, backend)
         present.add(name)
@@ -126,6 +128,10 @@ async def survey(
         else:
             sources.append(Source(name, schema, backend, found, catalog, reader, vitals))
             database.seen[name] = Sighting(schema, backend, found)
+    for mapped in (each for each in database.tables if all(each is not backend for _, backend, _ in recognised)):
+        schema = mapped.mapping.table.schema
+        present.add(name := database.name_for(schema, mapped))
+        obstacles.append(UnreadableSource(name, await why_not_found(reader, catalog, mapped.mapping), schema, mapped))
     removed = []
     for name in sorted(database.seen.keys() - present):
         last = database.seen.pop(name)
@@ -140,7 +146,7 @@ async def survey(
                 database.source_name(wanted) if wanted else None, _about(database, ReadError(error_text)), wanted
             )
         )
-    return Discovery(database, catalog, sources, obstacles, removed)
+    return Discovery(database, catalog, sources, obstacles, reader, removed)
 
 
 def tables_of(backends: Sequence[Backend]) -> list[str]:
@@ -166,8 +172,13 @@ def _nothing_found(catalog: Catalog, backends: Sequence[Backend], wanted: str | 
     place = f'database "{prose.name(catalog.database)}"'
     if wanted:
         place = f'schema "{prose.name(wanted)}" of {place}'
-    lead = f"No job queue was found in {place} (looked for {prose.listing(backend.title for backend in backends)})."
+    lead = f"No job queue was found in {place}"
+    lead += "." if backends[1:] else f" (looked for {backends[0].title})."
     if not elsewhere:
-        return f"{lead} Check that the URL names the right database, and that the application has started once."
+        return (
+            f"{lead} Check that the URL names the right database, and that the application has started once. "
+            + "".join(f"{each.where_else} " for each in backends if each.where_else)
+            + "For a job table of your own, `queue-doctor check` names those that look like one."
+        )
     setting = "QUEUE_DOCTOR_SCHEMA" if wanted else "QUEUE_DOCTOR_IGNORE_SCHEMAS"
     return f"{lead} There is one in {prose.listing(map(prose.name, elsewhere[:5]))}: check {setting}."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -115,8 +116,12 @@ def _fields_at(model: type[BaseModel], path: Sequence[str | int]) -> list[str]:
     """The keys that are allowed at a place inside nested models, lists and mappings."""
     node: Any = model
     for part in path:
-        node = get_args(node)[-1] if get_args(node) else _annotations(node)[str(part)]
+        node = _required(get_args(node)[-1] if get_args(node) else _annotations(node)[str(part)])
     return list(_annotations(node))
+
+
+def _required(annotation: Any) -> Any:
+    return get_args(annotation)[0] if NoneType in get_args(annotation) else annotation
 
 
 def _annotations(model: type[BaseModel]) -> dict[str, object]:

@@ -14,7 +14,7 @@ class Job:
     queue: str
     state: str
     """The system's own word."""
-    attempts: int
+    attempts: int | None
     retry_limit: int | None = None
     created_at: datetime | None = None
     due_at: datetime | None = None

@@ -424,6 +424,8 @@ class Topic(StrEnum):
     MIGRATIONS = "migrations"
     CLOSE_CALLS = "successful run times"
     HOURS = "finished jobs by hour"
+    STRAYS = "rows in no state"
+    CLOCKS = "earliest and latest times"
 
 
 class ServerTopic(StrEnum):

@@ -17,6 +17,7 @@ from queue_doctor.rules.index_unhealthy import index_unhealthy
 from queue_doctor.rules.lock_contention import lock_contention
 from queue_doctor.rules.maintenance_mode import maintenance_mode
 from queue_doctor.rules.maintenance_stalled import maintenance_stalled
+from queue_doctor.rules.mapping_mismatch import mapping_mismatch
 from queue_doctor.rules.missed_schedule import missed_schedule
 from queue_doctor.rules.oversized_payload import oversized_payload
 from queue_doctor.rules.poison_job import poison_job
@@ -78,6 +79,7 @@ RULES: tuple[Rule, ...] = (
     run_time_changed,
     failure_rate,
     restarts_rising,
+    mapping_mismatch,
     crowded_out,
 )
 

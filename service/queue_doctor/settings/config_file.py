@@ -10,6 +10,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
+from queue_doctor.backends.table.mapping import TableMapping
 from queue_doctor.model.callers import PERMISSIONS
 from queue_doctor.model.errors import describe_mistakes
 from queue_doctor.model.patterns import QueuePatterns
@@ -128,9 +129,17 @@ class Silence(Input):
 
 class Config(Input):
     databases: Mapping[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], DatabaseEntry] = {}
+    tables: list[TableMapping] = Field(default=[], max_length=100)
     tokens: list[TokenEntry] = Field(default=[])
     thresholds: list[ThresholdsEntry] = Field(default=[])
     silences: list[Silence] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _tables_differ(self) -> Self:
+        for (_, table), count in Counter((block.database, block.table) for block in self.tables).items():
+            if count > 1:
+                raise ValueError(f"two blocks describe the table {prose.name(str(table))}. Keep one")
+        return self
 
     @model_validator(mode="after")
     def _tokens_differ(self) -> Self:

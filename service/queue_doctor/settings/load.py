@@ -94,6 +94,11 @@ def _conflicts(settings: Settings) -> Iterator[str]:
             yield f"{PREFIX}SQL_TOKEN is also a token for the tools. Give it one of its own."
     if {digest(token) for token in settings.token} & {token.sha256 for token in settings.config.tokens}:
         yield f"A named token is also in {PREFIX}TOKEN, which sees every queue. Keep it in one place."
+    names = [*["default"] * bool(settings.database_url or settings.http_sql_url), *settings.config.databases]
+    homes = {each.database for each in settings.config.tables if each.database and names}
+    for wrong in sorted(homes - {*names}):
+        nearest = prose.did_you_mean(wrong, names)
+        yield f'The block of a table names the database "{prose.name(wrong)}", which is not set.{nearest}'
     if "default" in settings.config.databases and (settings.database_url or settings.http_sql_url):
         yield f"[databases.default] and {PREFIX}DATABASE_URL or {PREFIX}HTTP_SQL_URL name one database twice. Keep one."
     if settings.allow_writes and not settings.write_database_url:

@@ -23,7 +23,7 @@ class FailedJob(Output):
     queue: str
     id: ShownId
     state: str
-    attempts: int
+    attempts: int | None
     failed_at: Time | None
     """For a job that will be retried, it may be an estimate."""
     message: str

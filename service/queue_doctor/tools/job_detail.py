@@ -28,7 +28,7 @@ class JobDetail(Output):
     headline: dict[str, str] | None
     """What the payload says of itself, such as a sender and a subject."""
     state: str
-    attempts: int
+    attempts: int | None
     retry_limit: int | None
     priority: int | None
     singleton_key: str | None

@@ -37,7 +37,7 @@ class ListedJob(Output):
     name: str | None
     state: str
     """The queue system's own word."""
-    attempts: int
+    attempts: int | None
     created_at: Time | None
     due_at: Time | None
     finished_at: Time | None

@@ -1,7 +1,9 @@
 import asyncio
 import math
+import shlex
 
 from queue_doctor import __version__
+from queue_doctor.backends.table.candidates import find_candidates
 from queue_doctor.db.driver_errors import row_security_fix
 from queue_doctor.diagnosis.cost import Cost, rest_after
 from queue_doctor.diagnosis.coverage import why_not
@@ -22,12 +24,15 @@ from queue_doctor.tools.server_info_answer import (
     HistoryInfo,
     IndexInfo,
     Limits,
+    PossibleQueue,
     ReadCost,
     ReadOnlyGuarantees,
     ServerInfo,
     SourceInfo,
 )
 from queue_doctor.tools.tool import Context, tool
+
+_MOST_POSSIBLE_QUEUES = 10
 
 
 @tool("Server info", route="info")
@@ -50,7 +55,7 @@ async def server_info(context: Context, arguments: SourceArguments) -> ServerInf
             for obstacle in survey.obstacles
             if obstacle.source and survey.catalog and arguments.source in (None, obstacle.source)
         ]
-    databases = [_database(survey, context.doctor) for survey in surveys]
+    databases = [await _database(survey, context) for survey in surveys]
     whole = ServerInfo(
         version=__version__,
         ready=not any(database.problems for database in databases) and not any(source.problems for source in sources),
@@ -120,7 +125,8 @@ def _cost(cost: Cost, refresh_seconds: float) -> DiagnosisCost:
     )
 
 
-def _database(survey: Discovery, doctor: Doctor) -> DatabaseInfo:
+async def _database(survey: Discovery, context: Context) -> DatabaseInfo:
+    doctor = context.doctor
     catalog, transport = survey.catalog, survey.database.transport
     problems = {str(obstacle.error) for obstacle in survey.obstacles if obstacle.source is None or not catalog}
     cost = doctor.costs.last.get(survey.database.name)
@@ -141,6 +147,7 @@ def _database(survey: Discovery, doctor: Doctor) -> DatabaseInfo:
     lag = catalog.replay_lag_seconds
     return info.model_copy(
         update={
+            "possible_queues": await _possible_queues(survey, doctor) if context.scope.is_everything else None,
             "server_version": catalog.server_version,
             "role": catalog.role,
             "standby": catalog.standby,
@@ -154,6 +161,29 @@ def _database(survey: Discovery, doctor: Doctor) -> DatabaseInfo:
     )
 
 
+async def _possible_queues(survey: Discovery, doctor: Doctor) -> list[PossibleQueue] | None:
+    try:
+        found = await find_candidates(survey.reader)
+    except ReadError:
+        return None
+    known = [(each.schema, each.backend) for each in survey.database.seen.values()]
+    flag = "" if survey.database.name == doctor.databases[0].name else f" --database {survey.database.name}"
+    unknown = [
+        each
+        for each in found
+        if each.table.schema not in doctor.settings.ignore_schemas
+        and not any(schema == each.table.schema and backend.has_table(each.table.name) for schema, backend in known)
+    ]
+    return [
+        PossibleQueue(
+            table=prose.name(str(each.table)),
+            columns=[prose.name(column) for column in each.columns],
+            command=f"queue-doctor map {shlex.quote(printable(str(each.table)))}{flag}",
+        )
+        for each in unknown[:_MOST_POSSIBLE_QUEUES]
+    ]
+
+
 async def _source(source: Source, database: str) -> SourceInfo:
     # The registry imports this module.
     from queue_doctor.tools import TOOLS
@@ -162,6 +192,7 @@ async def _source(source: Source, database: str) -> SourceInfo:
     version = None
     try:
         version = await source.installation.read_version(source.reader)
+        problems += await source.installation.read_problems(source.reader)
     except ReadError as error:
         problems = problems or [str(error)]
     verified, version_note = None, None

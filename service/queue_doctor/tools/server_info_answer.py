@@ -36,6 +36,14 @@ class IndexInfo(Output):
     effect: str
 
 
+class PossibleQueue(Output):
+    table: str
+    columns: list[str]
+    """Those that make it look like a job queue."""
+    command: str
+    """It drafts the table's block for the config file."""
+
+
 class DatabaseInfo(Output):
     name: str
     address: str
@@ -48,6 +56,8 @@ class DatabaseInfo(Output):
     read_only: ReadOnlyGuarantees | None = None
     last_diagnosis: DiagnosisCost | None = None
     """Null until this process has made one."""
+    possible_queues: list[PossibleQueue] | None = None
+    """Tables that look like job queues and are not watched. Null where they could not be looked for."""
     limitations: list[str]
     problems: list[str]
 

@@ -32,7 +32,7 @@ class RunningJob(Output):
     source: str
     queue: str
     id: ShownId
-    attempts: int
+    attempts: int | None
     started_at: Time | None
     age_seconds: int | None
     expiry_seconds: int | None

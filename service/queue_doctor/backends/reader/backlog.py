@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from queue_doctor.backends.declaration import Phase
@@ -10,7 +10,7 @@ from queue_doctor.backends.reader.counts import Counted
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Pool, Question, Size
 from queue_doctor.backends.reader.queues import QueueRows
 from queue_doctor.backends.reader.runs import PAST_RUNS, was_run
-from queue_doctor.db.sql import epoch, time_of
+from queue_doctor.db.sql import bound, epoch, time_of
 from queue_doctor.model.backlog import Backlogs, Hold, QueueBacklog
 from queue_doctor.model.failures import Failures
 from queue_doctor.model.queues import ActiveJobs, JobCounts, Queue, Queues
@@ -20,6 +20,7 @@ from queue_doctor.model.snapshot import Section, Sections
 _LOOK_BACK = 4
 """In long waits: how far back the latest sign of a worker is known exactly."""
 _BRIEF_SCAN_PAGES = 1500
+_SECONDS_BETWEEN_LOOKS = 0.3
 
 
 @dataclass(frozen=True)
@@ -60,38 +61,59 @@ def _exact_from(question: Question) -> datetime:
     return min(question.plan.now - _LOOK_BACK * question.plan.long_wait, question.as_of(PAST_RUNS))
 
 
+def _seemingly_idle(question: Question) -> list[str]:
+    """The late queues in which nothing runs, and whose workers may leave no trace of the jobs that they complete."""
+    plan, runs, counts = question.plan, question.found.get(Runs), question.found[JobCounts].by_queue
+    return [
+        name
+        for name, due_at in served_queues(question).items()
+        if question.system.may_delete_successes
+        and due_at < plan.now - plan.long_wait
+        and not counts[name].active
+        and not (runs and name in runs.last_completed_at)
+    ]
+
+
 def _ask(question: Question) -> Ask | None:
     if not (behind := queues_behind(question)):
         return None
-    # Workers elsewhere matter once several queues have stopped. Without an index, finding them takes a scan.
-    is_cheap = question.system.is_indexed or question.system.finished_pages < _BRIEF_SCAN_PAGES
-    queues = None if behind[1:] or is_cheap else behind
-    pool = Pool(
-        "just_completed",
-        [Phase.COMPLETED],
-        "queue finished_at",
-        was_run(question.system),
-        since=_exact_from(question),
-        queues=queues,
-        size=Size.BACKLOG,
-    )
-    pools, selects = (
-        [pool],
-        {"lately": f"SELECT queue, {epoch('max(finished_at)')} AS last_at FROM just_completed GROUP BY 1"},
-    )
+    system, pools, selects = question.system, [], {}
+    if Phase.COMPLETED in system.rows:
+        # Workers elsewhere matter once several queues have stopped. Without an index, finding them takes a scan.
+        is_cheap = system.is_indexed or system.finished_pages < _BRIEF_SCAN_PAGES
+        queues, since = None if behind[1:] or is_cheap else behind, _exact_from(question)
+        columns = "queue finished_at"
+        pools.append(
+            Pool("just_completed", [Phase.COMPLETED], columns, was_run(system), since, queues, size=Size.BACKLOG)
+        )
+        selects["lately"] = f"SELECT queue, {epoch('max(finished_at)')} AS last_at FROM just_completed GROUP BY 1"
+    # A worker that is between two short jobs holds none, so one look cannot tell it from no worker.
+    if idle := _seemingly_idle(question):
+        is_late = f"waiting_since < {bound(question.plan.now - question.plan.long_wait)} AND is_blocked IS NOT TRUE"
+        pools.append(Pool("still_late", [Phase.WAITING], "queue", is_late, queues=idle, size=Size.BACKLOG))
+        selects["late"] = "SELECT queue, count(*) AS jobs FROM still_late GROUP BY 1"
     # A retry whose failure is older than the window is in no other section.
     retrying = [name for name in behind if question.found[JobCounts].by_queue[name].retrying]
     if retrying and question.system.columns.started_at:
         is_retry = "has_failed AND started_at IS NOT NULL"
         pools.append(Pool("retries", [Phase.RETRYING], "queue started_at", is_retry, queues=retrying, size=Size.STORM))
         selects["retries"] = f"SELECT queue, {epoch('max(started_at)')} AS last_at FROM retries GROUP BY 1"
-    return Ask(selects, pools)
+    return Ask(selects, pools, pause_seconds=_SECONDS_BETWEEN_LOOKS if idle else 0) if selects else None
+
+
+def _moved_meanwhile(question: Question, answers: Answers) -> list[str]:
+    """The seemingly idle queues that had fewer late jobs at the second look."""
+    left: Counter[str] = Counter({row["queue"]: -row["jobs"] for row in answers["late"]})
+    for row in question.found[Counted].waiting:
+        left[row["queue"]] += row["jobs"] * bool(row["is_old"] and row["kind"] != "blocked")
+    return [name for name in _seemingly_idle(question) if left[name] > 0]
 
 
 def _last_taken(question: Question, answers: Answers) -> dict[str, datetime]:
     found, prefix = question.found, question.system.internal_prefix
     signs = [(row["queue"], time_of(row["last_at"])) for row in (*answers["lately"], *answers["retries"])]
-    signs += found[Runs].last_completed_at.items()
+    signs += [(name, question.plan.now) for name in _moved_meanwhile(question, answers)]
+    signs += runs.last_completed_at.items() if (runs := found.get(Runs)) else ()
     signs += [(cohort.queue, cohort.last_started_at) for cohort in found[ActiveJobs].cohorts if cohort.last_started_at]
     if question.system.failures_show_workers:
         failures = (found.get(Failures) or Failures({})).by_queue
@@ -102,7 +124,8 @@ def _last_taken(question: Question, answers: Answers) -> dict[str, datetime]:
 
 def _parse(question: Question, answers: Answers) -> Sections:
     found, now = question.found, question.plan.now
-    taken, sampled, behind = _last_taken(question, answers), found[Runs].sampled, set(queues_behind(question))
+    taken, behind = _last_taken(question, answers), set(queues_behind(question))
+    sampled = runs.sampled if (runs := found.get(Runs)) else ()
     consumers = {name: row.get("has_consumer") for name, row in found[QueueRows].by_name.items()}
     running: Counter[str] = Counter()
     for cohort in found[ActiveJobs].cohorts:
@@ -127,7 +150,8 @@ def _parse(question: Question, answers: Answers) -> Sections:
             )
         )
     completed = LastCompleted({row["queue"]: time_of(row["last_at"]) for row in answers["lately"]})
-    return {Backlogs: Backlogs(backlogs, max(taken.values(), default=None)), LastCompleted: completed}
+    last_taken_at = max(taken.values(), default=None)
+    return {Backlogs: Backlogs(backlogs, last_taken_at, question.system.shares_workers), LastCompleted: completed}
 
 
 BACKLOG = Fact(
@@ -138,4 +162,7 @@ BACKLOG = Fact(
     after=[JobCounts],
     uses=[Queues, ActiveJobs, Runs],
     needs=PAST_RUNS.needs,
+)
+BACKLOG_WITHOUT_COMPLETIONS = replace(
+    BACKLOG, uses=[Queues, ActiveJobs], needs=lambda system: system.rows and not PAST_RUNS.needs(system)
 )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
-from queue_doctor.backends.declaration import Phase, System
+from queue_doctor.backends.declaration import NONE_KEPT, Phase, System
 from queue_doctor.backends.reader.completions import kept_since, whole_from
 from queue_doctor.backends.reader.fact import ReadRows, seconds_between
 from queue_doctor.backends.reader.jobs import jobs_in
@@ -93,7 +93,7 @@ async def read_throughput(
     cut = [f"Only the latest {most:,} completed jobs, and as many failed, were read."]
     return Throughput(
         completed=counted("completed") if row.get("keeps_completed") else None,
-        failed=counted("failed"),
+        failed=None if system.rows[Phase.FAILED] is NONE_KEPT else counted("failed"),
         wait_seconds=Percentiles(*row["waits"]) if row.get("waits") else None,
         run_seconds=Percentiles(*row["runs"]) if row.get("runs") else None,
         notes=[*system.throughput_notes, *(cut if cut_at("completed") or cut_at("failed") else ())],

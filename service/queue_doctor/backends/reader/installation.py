@@ -10,7 +10,7 @@ from queue_doctor.backends.contract import ReadPlan
 from queue_doctor.backends.declaration import Phase, System
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader import finished, flows, pages, pasted
-from queue_doctor.backends.reader.backlog import BACKLOG
+from queue_doctor.backends.reader.backlog import BACKLOG, BACKLOG_WITHOUT_COMPLETIONS
 from queue_doctor.backends.reader.completions import COMPLETIONS
 from queue_doctor.backends.reader.counts import COUNTS, OLD_FAILURES
 from queue_doctor.backends.reader.errors import ERRORS, OLDER_ERRORS
@@ -32,6 +32,7 @@ from queue_doctor.db.reader import Reader
 from queue_doctor.db.sql import Row, query, rows_as_json, time_of, with_literals
 from queue_doctor.model.backlog import BlockedFlows
 from queue_doctor.model.errors import ReadError
+from queue_doctor.model.failures import Failures
 from queue_doctor.model.job import Flow, Job, JobFilter, JobPage, JobRecord, Throughput
 from queue_doctor.model.queues import Finished, StuckLimits
 from queue_doctor.model.remedies import Proof, Remedy, Tune
@@ -43,7 +44,8 @@ _FACTS = (
     *(RUNNING, QUEUES, ERRORS, REDELIVERIES, LONG_FAILURES, COUNTS, SWEEPS),
     *(RUNNING_TASKS, FAILING_TASKS, PAST_RUNS, RUNS, WORKERS),
     *(OLDER_LONG_FAILURES, OLD_FAILURES, OLDER_ERRORS, NEAR_EXPIRY, SIZES, LEFTOVERS),
-    *(COMPLETIONS, BACKLOG, TRAFFIC, KEYS, FLOWS, PILEUPS, DUE_JOBS, DUE_TASKS, FAILING_SLICES, WAITING_SLICES),
+    *(COMPLETIONS, BACKLOG, BACKLOG_WITHOUT_COMPLETIONS, TRAFFIC, KEYS, FLOWS, PILEUPS),
+    *(DUE_JOBS, DUE_TASKS, FAILING_SLICES, WAITING_SLICES),
 )
 """The most urgent first, since the last are the ones that a deadline cuts off."""
 _NOT_RECORDED = Unavailable(Cause.UNSUPPORTED, "This installation does not record it, or the role cannot read it.")
@@ -93,6 +95,10 @@ class Installation:
         [row] = await self.rows(reader, "the schema version", f"SELECT ({self.system.version}) AS version")
         return None if row["version"] is None else int(row["version"])
 
+    async def read_problems(self, reader: Reader) -> list[str]:
+        trial = self.system.trial
+        return [*map(trial.problem, await self.rows(reader, "a sample of the jobs", trial.select))] if trial else []
+
     async def read_finished(self, reader: Reader, queues: Sequence[str], since: datetime) -> Mapping[str, Finished]:
         """Empty where finished jobs are not kept."""
         if Phase.COMPLETED not in self.system.rows or not queues:
@@ -107,6 +113,8 @@ class Installation:
         self, reader: Reader, queues: Sequence[str] | None, since: datetime, limit: int, only: Slice | None = None
     ) -> JobPage:
         """Latest first, counting those that will be retried."""
+        if gap := self.system.gaps.get(Failures):
+            raise gap.as_error()
         return await pages.read_failed_jobs(
             self._for_jobs(reader, "list failed jobs"), self.system, queues, since, limit, only
         )

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from queue_doctor.backends.declaration import Columns, Phase, Rows, System
 from queue_doctor.db.sql import bound, epoch
 
-UNFINISHED = (Phase.WAITING, Phase.RETRYING, Phase.RUNNING)
+UNFINISHED = (Phase.WAITING, Phase.RETRYING, Phase.RUNNING, Phase.STRAY, Phase.ARCHIVED_STRAY)
 TRIED = (Phase.RETRYING, Phase.RUNNING, Phase.FAILED)
 """The phases in which a job can have a failure behind it."""
 IS_DUE = "coalesce(due_at <= now(), true) AND is_blocked IS NOT TRUE"
@@ -23,6 +23,7 @@ FLAGS = {
     "is_deleted": (Phase.DELETED,),
     "is_completed": (Phase.COMPLETED,),
     "is_cancelled": (Phase.CANCELLED,),
+    "is_stray": (Phase.STRAY, Phase.ARCHIVED_STRAY),
 }
 """The columns that tell a job's phase."""
 _DEFAULTS = {
@@ -94,6 +95,11 @@ def names_in(system: System, sql: str) -> list[str]:
     return [word for word in words if word in _NAMES or word in system.columns.more]
 
 
+def null_for(column: str) -> str:
+    is_time = column.endswith(("_at", "_since"))
+    return f"NULL::{'timestamptz' if is_time else 'int' if _NUMBER.fullmatch(column) else 'text'}"
+
+
 def is_in(column: str, queues: Collection[str]) -> str:
     if isinstance(queues, str):
         return f"{column} = {queues}"
@@ -139,7 +145,8 @@ class _Branch:
     def select(
         self, names: Sequence[str], queues: Collection[str] | None, native: str | None, latest: int | None, share: float
     ) -> str:
-        tests = ["\n  OR ".join(map(self._test, self._rows)), self._in_queues(queues), native]
+        in_phases = "\n  OR ".join(map(self._test, self._rows)) or self._system.only.removeprefix("true")
+        tests = [in_phases, self._in_queues(queues), native]
         tests = [f"({test})" if " OR " in test and sum(map(bool, tests)) > 1 else test for test in tests if test]
         listed = ",\n  ".join(_named(self._expression(name), name) for name in names)
         condition = "\nAND ".join(filter(None, tests)) or "true"
@@ -175,8 +182,7 @@ class _Branch:
             return str(declared)
         if name in _DEFAULTS:
             return re.sub(r"\{(\w+)\}", lambda part: _enclosed(self._expression(part[1])), _DEFAULTS[name])
-        is_time = name.endswith(("_at", "_since"))
-        return f"NULL::{'timestamptz' if is_time else 'int' if _NUMBER.fullmatch(name) else 'text'}"
+        return null_for(name)
 
     def _flag(self, phases: Sequence[Phase]) -> str:
         if len(self._rows) == 1:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from queue_doctor.backends.declaration import IdType, Listing, Phase, System
+from queue_doctor.backends.declaration import NONE_KEPT, IdType, Listing, Phase, System
 from queue_doctor.backends.reader.errors import FAILURE_PHASES, failed_since
 from queue_doctor.backends.reader.fact import ReadRows, error_of, seconds_between
 from queue_doctor.backends.reader.jobs import TRIED, jobs_in, names_in, rows_of
@@ -129,7 +129,7 @@ class _Page:
             # A dead letter is shown in the queue that holds it, unless only the one that it came from was asked for.
             queue=row["queue"] if self.queues is None or row["queue"] in self.queues else row["origin_queue"],
             state=row["state"],
-            attempts=row["attempts"],
+            attempts=row.get("attempts"),
             retry_limit=None if limit is None else max(0, int(limit) - 1),
             expiry_seconds=row.get("expiry_seconds"),
             heartbeat_seconds=row.get("heartbeat_seconds")
@@ -197,7 +197,7 @@ def _listing(system: System, state: str | None) -> Listing:
     is_due = f"coalesce({job.due_at} <= now(), true) AND ({job.is_blocked}) IS NOT TRUE"
     listings = {
         "waiting": Listing(Phase.WAITING, is_due),
-        "prioritized": Listing(Phase.WAITING, f"{is_due} AND {job.priority} <> 0"),
+        "prioritized": Listing(Phase.WAITING, f"{is_due} AND {job.priority or 0} <> 0"),
         "delayed": Listing(Phase.WAITING, f"{job.due_at} > now()"),
         "blocked": Listing(Phase.WAITING, job.is_blocked),
         "retrying": Listing(Phase.WAITING, job.has_failed),
@@ -207,8 +207,10 @@ def _listing(system: System, state: str | None) -> Listing:
         },
         **system.states,
     }
-    if state == Phase.COMPLETED and state not in listings:
-        raise cannot("keep completed jobs")
+    if (state == Phase.COMPLETED and state not in listings) or (
+        state == Phase.FAILED and system.rows[Phase.FAILED] is NONE_KEPT
+    ):
+        raise cannot(f"keep {state} jobs")
     if state is not None and state not in listings:
         raise BadArgumentError(
             f'{system.dialect} has no state "{prose.name(state)}". It has {prose.listing(listings)}.'

@@ -167,7 +167,7 @@ def chosen_by(declared_system: System, remedy: do.Remedy) -> str:
                 f"AND {has_error(error, _MESSAGE, label)}{of_slice(system, remedy)}\nORDER BY id LIMIT {batch}"
             )
         case do.ReleaseStuck(queue, as_of, limits):
-            test = f"started_at <= {bound(as_of)}\nAND {is_stuck(system, limits, bound(as_of))}"
+            test = f"started_at > {bound(as_of)} IS NOT TRUE\nAND {is_stuck(system, limits, bound(as_of))}"
             columns = " ".join(["id", *dict.fromkeys(names_in(system, test))])
             phases, jobs = (Phase.RUNNING,), jobs_in(system, Phase.RUNNING, columns, queues=[queue])
         case do.TakeBack(queue, ids, started_by):
@@ -194,5 +194,5 @@ def chosen_by(declared_system: System, remedy: do.Remedy) -> str:
             test = f"finished_at < {bound(as_of - LONG_KEPT)} LIMIT 10000"
         case _:
             raise NotImplementedError(f"{type(remedy).__name__} is not about chosen jobs.")
-    in_phase = "\n  OR ".join(system.rows[phase].where for phase in phases)
+    in_phase = "\n  OR ".join(system.rows[phase].where for phase in phases if phase in system.rows)
     return with_literals(f"({in_phase}) AND {job.id} IN (\nSELECT id FROM {_set_in(jobs)} AS job\nWHERE {test})")

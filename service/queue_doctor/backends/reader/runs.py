@@ -37,7 +37,8 @@ class _Past(Section):
 
 def was_run(system: System) -> str:
     """A condition on a completed job. One that was completed by hand, without a start, is no sign of a worker."""
-    return "started_at IS NOT NULL" if system.columns.started_at and not system.dates_are_looked_up else "true"
+    keeps_starts = system.columns.started_at and not (system.dates_are_looked_up or system.may_clear_starts)
+    return "started_at IS NOT NULL" if keeps_starts else "true"
 
 
 def _dates(system: System) -> str:
@@ -63,7 +64,8 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
         wait, ran = seconds_between("arrived_at", "started_at"), seconds_between("started_at", "finished_at")
     packed = f"""concat(round({epoch("finished_at")} * 1000), ',',
         round({seconds_between("CASE WHEN attempts > 1 THEN created_at ELSE arrived_at END", "finished_at")}), ',',
-        CASE WHEN attempts <= 1 THEN round({wait}) END, ',', round(({ran}) * 1000), ',', attempts, ',', is_failed)"""
+        CASE WHEN attempts > 1 IS NOT TRUE THEN round({wait}) END, ',', round(({ran}) * 1000), ',', attempts, ',',
+            is_failed)"""
     own = f"(TABLE strides)->home->{task}"
     dates = f", LATERAL {of_job(system, _dates(system), 'kept.id')} AS dated" * system.dates_are_looked_up
     runs = f"""
@@ -104,7 +106,7 @@ def _past_phases(system: System) -> list[Phase]:
 
 def _page_share(question: Question) -> float:
     system = question.system
-    if system.rows[Phase.COMPLETED].source and not system.finished_pages:
+    if (system.rows[Phase.COMPLETED].source or not system.is_indexed) and not system.finished_pages:
         # A view has no pages to sample.
         return 1
     pages = system.finished_pages or max(table.pages for table in question.schema.tables.values())

@@ -119,7 +119,8 @@ def _sound(question: Question, until: dict[str, datetime]) -> str:
     """The latest jobs that had completed by each queue's time. Where none is kept, those that are yet to be tried."""
     if Phase.COMPLETED not in question.system.rows:
         return (
-            f"{_wanted(until)} {_sample(question, _in_wanted_queue(question, [Phase.WAITING], 'id', 'attempts = 0'))}"
+            f"{_wanted(until)} "
+            f"{_sample(question, _in_wanted_queue(question, [Phase.WAITING], 'id', 'attempts > 0 IS NOT TRUE'))}"
         )
     since = f"wanted.until - interval '{question.plan.window.total_seconds():.0f} s'"
     jobs = _in_wanted_queue(question, [Phase.COMPLETED], "finished_at", "finished_at <= wanted.until", since)

@@ -1,0 +1,148 @@
+"""Guesses which rows of a table are in which state: by the words in its status column, or else by its other columns."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from queue_doctor.backends.table.block import Block
+from queue_doctor.backends.table.columns import NUMBERS, TIMES
+from queue_doctor.backends.table.mapping import STATES
+from queue_doctor.backends.table.profile import LONGEST_VALUE, Profile
+from queue_doctor.backends.table.words import (
+    CANCEL_TIMES,
+    FINAL_FAILURES,
+    FLAGS,
+    STATE_WORDS,
+    bare,
+    by_likelihood,
+    meaning_of,
+)
+from queue_doctor.db.sql import Row
+from queue_doctor.text import prose
+
+_MOST_VALUES = 30
+_USUAL_WORDS = {"waiting": 3, "running": 5, "completed": 5, "failed": 3}
+"""For a state that no row was in, how many of its usual words are listed."""
+_DAY = 86_400
+_SET = {"isNull": False}
+
+
+def draft_states(profile: Profile, chosen: Mapping[str, str], block: Block) -> dict[str, list[str]]:
+    """Returns the values of the status column that it has put into each state."""
+    if "state" not in chosen:
+        _by_other_columns(profile, chosen, block)
+        return {}
+    column = chosen["state"]
+    block.put("state", column, "by its name")
+    seen = Counter(str(row[column]) for row in profile.rows if row.get(column) is not None)
+    declared, default = profile.declared_values(column), profile.default_value(column)
+    found = [*filter(None, [default]), *(value for value, _ in seen.most_common()), *profile.indexed_values(column)]
+    values = [each for each in dict.fromkeys([*found, *declared]) if each in (declared or [each])]
+    values = [each for each in values if len(each) <= LONGEST_VALUE][:_MOST_VALUES]
+    rows = {value: [row for row in profile.rows if str(row.get(column)) == value] for value in values}
+    states: dict[str, list[str]] = defaultdict(list)
+    for value in values:
+        states[_state_of(value, rows, chosen, default, profile.now) or ""].append(value)
+    if unknown := states.pop("", None):
+        counted = prose.listing(f"{prose.key(value)} ({prose.plural(seen[value], 'row')})" for value in unknown)
+        how = "Add each to states.waiting, running, completed, failed, retrying, cancelled or parked."
+        block.ask(f"What does {prose.name(column)} mean by {counted}? {how}")
+    is_open = not declared and profile.table.types[column] not in (*NUMBERS, "boolean") and (states or not values)
+    for state in reversed(STATES):
+        if own := states.get(state):
+            block.put(f"states.{state}", *_with_limit(state, own, rows, chosen, profile.now))
+        elif is_open and state in _USUAL_WORDS:
+            spell = _spelling(values)
+            usual = [spell(word) for word in STATE_WORDS[state].split()[: _USUAL_WORDS[state]]]
+            block.put(f"states.{state}", [each for each in usual if each not in values], "no row shows it: usual words")
+    if "attempts" in chosen and "maxAttempts" in chosen and not states["retrying"]:
+        retried = [value for value in states["failed"] if _is_retried(rows[value], chosen, profile.now)]
+        if retried:
+            block.put("states.retrying", retried, "they have attempts left")
+    return states
+
+
+def _spelling(values: Sequence[str]) -> Callable[[str], str]:
+    if values and all(value.isupper() for value in values):
+        return str.upper
+    return str.capitalize if values and all(value[:1].isupper() for value in values) else str.lower
+
+
+def _state_of(
+    value: str, rows: Mapping[str, Sequence[Row]], chosen: Mapping[str, str], default: str | None, now: float
+) -> str | None:
+    state, words, own = meaning_of(value), {bare(each) for each in rows}, rows[value]
+    if value == default and state is None:
+        return "waiting"
+    has_no_running_word = all(meaning_of(each) != "running" for each in rows)
+    if bare(value) == "pending" and words & {"queued", "enqueued"} and has_no_running_word:
+        return "running" if own and all(row.get(chosen.get("startedAt", "")) for row in own) else state
+    is_weaker = bare(value) not in FINAL_FAILURES and (
+        not words.isdisjoint(FINAL_FAILURES) or (bare(value) == "errored" and "failed" in words)
+    )
+    # Rows that are never taken again would pass for a queue that has stopped.
+    return "retrying" if state == "failed" and is_weaker and _will_run_soon(own, chosen, now) else state
+
+
+def _will_run_soon(rows: Sequence[Row], chosen: Mapping[str, str], now: float) -> bool:
+    """Whether some of the jobs are due later, and none has been left for a day."""
+    times = [at for row in rows if isinstance(at := row.get(chosen.get("dueAt", "")), int | float)]
+    return bool(times) and max(times) > now and min(times) > now - _DAY
+
+
+def _is_retried(rows: Sequence[Row], chosen: Mapping[str, str], now: float) -> bool:
+    """Whether one word is used both for the jobs that have attempts left, which then run again, and for the rest."""
+    has_more = [row for row in rows if (row[chosen["attempts"]] or 0) < (row[chosen["maxAttempts"]] or 0)]
+    return _will_run_soon(has_more, chosen, now)
+
+
+def _with_limit(
+    state: str, values: list[str], rows: Mapping[str, Sequence[Row]], chosen: Mapping[str, str], now: float
+) -> tuple[object, str]:
+    """The state's values, and the reason for them."""
+    why = "the first is what printed SQL sets" if state == "waiting" and values[1:] else "by the words"
+    if state != "failed" or "attempts" not in chosen or "maxAttempts" not in chosen:
+        return values, why
+    used_up = {chosen["attempts"]: {"atLeast": chosen["maxAttempts"]}}
+    retried = [value for value in values if _is_retried(rows[value], chosen, now)]
+    return [{chosen["state"]: value} | used_up if value in retried else value for value in values], why
+
+
+def _by_other_columns(profile: Profile, chosen: Mapping[str, str], block: Block) -> None:
+    types = profile.table.types
+    flags = [name for name in types if types[name] == "boolean"]
+    found: dict[str, list[dict[str, object]]] = {
+        state: [{name: True} for name in by_likelihood(flags, words)[:1]] for state, words in FLAGS.items()
+    }
+    cancels = by_likelihood([name for name in types if types[name] in TIMES], CANCEL_TIMES, are_times=True)
+    found["cancelled"] += [{name: _SET} for name in cancels[:1]]
+    ended, error, started = (chosen.get(key) for key in ("finishedAt", "error", "startedAt"))
+    if (failed := chosen.get("failedAt")) and not bare(failed).startswith("last"):
+        found["failed"].append({failed: _SET})
+    elif ended and error and "attempts" not in chosen:
+        found["failed"].append(
+            {ended: _SET, error: {"isNull": False, "isNot": ""} if "json" not in types[error] else _SET}
+        )
+    if ended and not found["completed"]:
+        found["completed"].append({ended: _SET})
+    if not found["running"]:
+        if "leaseEndsAt" in chosen:
+            found["running"].append({chosen["leaseEndsAt"]: {"inFuture": True}})
+        elif claim := (started if started and "attempt" not in bare(started) else chosen.get("worker")):
+            found["running"].append({claim: _SET})
+    if "attempts" in chosen and not found["failed"]:
+        if "maxAttempts" in chosen and "retr" not in bare(chosen["maxAttempts"]):
+            idle = {
+                name: _negated(test) for each in found["running"] + found["completed"] for name, test in each.items()
+            }
+            found["failed"].append({chosen["attempts"]: {"atLeast": chosen["maxAttempts"]}} | idle)
+        else:
+            example = f"states.failed = {{ {prose.name(chosen['attempts'])} = {{ atLeast = 5 }} }}"
+            block.ask(f"Does a job stay once it has used up its attempts? If so, say so, as in {example}.")
+    for state in (state for state in STATES if found.get(state)):
+        conditions = found[state]
+        block.put(f"states.{state}", conditions if conditions[1:] else conditions[0], "it has no status column")
+    block.put("states.waiting", {}, "every other row")
+
+
+def _negated(test: object) -> object:
+    return {name: not value for name, value in test.items()} if isinstance(test, dict) else not test

@@ -1,0 +1,34 @@
+"""The `map` command, which drafts the config file's block for a home-made job table."""
+
+import sys
+
+from queue_doctor.backends.table.catalog import find_table
+from queue_doctor.backends.table.draft import draft_block
+from queue_doctor.backends.table.mapping import parse_table_name
+from queue_doctor.backends.table.profile import read_profile
+from queue_doctor.db.catalog import catalog_query, parse_catalog
+from queue_doctor.diagnosis.doctor import Doctor
+from queue_doctor.model.errors import BadArgumentError
+from queue_doctor.settings.variables import Settings
+from queue_doctor.text import prose
+
+
+async def print_draft(settings: Settings, table: str, database: str | None) -> None:
+    try:
+        typed = parse_table_name(table)
+    except ValueError as error:
+        raise BadArgumentError(f"{prose.sentence(str(error))}.") from None
+    async with Doctor(settings) as doctor:
+        names = [each.name for each in doctor.databases]
+        if database not in (None, *names):
+            wrong = str(database)
+            raise BadArgumentError(f'There is no database "{prose.name(wrong)}".{prose.did_you_mean(wrong, names)}')
+        reader = doctor.reader_for(doctor.databases[names.index(database or names[0])])
+        name = await find_table(reader, typed)
+        catalog = parse_catalog(await reader.row(catalog_query([name.name])))
+        reader.holds_raw_bytes = catalog.holds_raw_bytes
+        block = draft_block(await read_profile(reader, catalog, name), database)
+    print(block)
+    for question in block.questions:
+        print(f"To do: {question}", file=sys.stderr)
+    print("Add the block to the file that QUEUE_DOCTOR_CONFIG names, and run `queue-doctor check`.", file=sys.stderr)
