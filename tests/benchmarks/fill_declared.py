@@ -10,7 +10,7 @@ _STAYS_ALIVE = "now() + interval '1 day'"
 """No worker runs, so its heartbeat is dated past the end of the benchmark."""
 
 
-def _plan(jobs):
+def plan(jobs):
     """Each job's queue, fate and times, oldest first: 2% failed, 1% waiting, a storm, and running and stuck jobs."""
     return f"""
         CREATE TEMP TABLE plan AS SELECT row_number() OVER (ORDER BY at) AS n, * FROM (
@@ -22,13 +22,13 @@ def _plan(jobs):
             UNION ALL SELECT '{STORM_QUEUE}', 'storm', now() - interval '100 ms' * n - interval '5s'
             FROM generate_series(1, 2000) AS n
             UNION ALL SELECT 'queue-' || n, 'running', now() - interval '5s' FROM generate_series(1, 40) AS n
-            UNION ALL SELECT '{STUCK_QUEUE}', 'stuck', now() - interval '2h' FROM generate_series(1, 5)) AS job
+            UNION ALL SELECT '{STUCK_QUEUE}', 'stuck', now() - interval '3h' FROM generate_series(1, 5)) AS job
     """
 
 
 def procrastinate_jobs(lab, jobs):
     procrastinate.install(lab, procrastinate.VERSIONS[-1], "public")
-    lab.sql(_plan(jobs))
+    lab.sql(plan(jobs))
     lab.sql("SET session_replication_role = replica; INSERT INTO procrastinate_workers DEFAULT VALUES")
     lab.sql(f"""
         INSERT INTO procrastinate_jobs (id, queue_name, task_name, args, status, scheduled_at, attempts, worker_id)
@@ -51,7 +51,7 @@ def procrastinate_jobs(lab, jobs):
 
 def oban_jobs(lab, jobs):
     oban.install(lab, oban.VERSIONS[-1], "public")
-    lab.sql(_plan(jobs))
+    lab.sql(plan(jobs))
     message = f"CASE fate WHEN 'storm' THEN 'HTTP 429 for request ' || n ELSE {FAILURE} END"
     frames = r"""repeat(E'\n  File "/app/workers.py", line 57, in process\n    await handle(job)', 4)"""
     with without_indexes(lab, "oban_jobs"):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.benchmarks import fill_bullmq, fill_declared, fill_graphile, fill_pgboss
+from tests.benchmarks import fill_bullmq, fill_declared, fill_graphile, fill_pgboss, fill_table
 from tests.support.lab import LATEST
 
 
@@ -33,4 +33,7 @@ FILLED = {
     "pg-boss 12.27": _pgboss("12.27.0"),
     "pg-boss 11": _pgboss("11.1.2"),
     "graphile-worker": Filled(fill_graphile.fill, fill_graphile.TABLE, "payload", False, "task-7", "task-11"),
+    "A table with only its primary key": Filled(fill_table.with_primary_key, "jobs", "payload", False),
+    "A table with a partial index": Filled(fill_table.with_partial_index, "jobs", "payload", False),
+    "A table with the index that check prints": Filled(fill_table.with_helpful_index, "jobs", "payload", True),
 }

@@ -25,6 +25,8 @@ CEILINGS = {
     "Oban": 0.6,
     "graphile-worker": 3,
     "Queen": 0.5,
+    "A table with only its primary key": 1.5,
+    "A table with the index that check prints": 1,
 }
 LOGS = {"Queen": Filled(queen.fill_in_bulk, "queen.log_segments", "blob", has_indexes=True)}
 

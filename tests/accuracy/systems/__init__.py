@@ -5,5 +5,13 @@ from tests.accuracy.systems.graphile import Graphile
 from tests.accuracy.systems.oban import Oban
 from tests.accuracy.systems.pgboss import PgBoss
 from tests.accuracy.systems.procrastinate import Procrastinate
+from tests.accuracy.systems.table import Table
 
-SYSTEMS = {"pgboss": PgBoss, "bullmq": BullMq, "oban": Oban, "procrastinate": Procrastinate, "graphile": Graphile}
+SYSTEMS = {
+    "pgboss": PgBoss,
+    "bullmq": BullMq,
+    "oban": Oban,
+    "procrastinate": Procrastinate,
+    "graphile": Graphile,
+    "table": Table,
+}

@@ -121,7 +121,8 @@ def _guesses(question: Question, closer_looks: Sequence[Fact]) -> list[tuple[Fac
     if not question.system.scans_finished_jobs or not question.kept:
         return []
     last = replace(question, found=Snapshot(question.plan.now, question.plan.window, question.plan.last_read))
-    asks = ((fact, fact.ask(last)) for fact in closer_looks if not _gap(last, *fact.after, *fact.fills))
+    repeated = (fact for fact in closer_looks if not fact.is_slow_moving)
+    asks = ((fact, fact.ask(last)) for fact in repeated if not _gap(last, *fact.after, *fact.fills))
     return [(fact, ask) for fact, ask in asks if ask and ask.pools]
 
 

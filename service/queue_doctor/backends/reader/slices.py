@@ -10,10 +10,10 @@ from datetime import datetime, timedelta
 from queue_doctor.backends.declaration import Phase, System
 from queue_doctor.backends.reader.backlog import deepest_backlogs
 from queue_doctor.backends.reader.errors import failed_since
-from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question, by_queue, error_of
+from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Pool, Question, Size, by_queue, error_of
 from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, jobs_in, without_shortcuts
 from queue_doctor.backends.reader.running import declared
-from queue_doctor.db.sql import Row, bound, digest_of, regex
+from queue_doctor.db.sql import Row, bound, digest_of, regex, time_of
 from queue_doctor.model.errors import UnsupportedError
 from queue_doctor.model.failures import Failures
 from queue_doctor.model.queues import JobCounts
@@ -28,6 +28,7 @@ from queue_doctor.triage.fingerprint import READ_CHARACTERS, fingerprint
 _COLUMNS = {trait: "job_group" if trait == "group" else trait for trait in TRAITS}
 _SAMPLE = 150
 _MOST_QUEUES = 3
+_MOST_SET_ASIDE = 10_000
 _LONGEST_PAYLOAD, _LONGEST_VALUE = 1500, 100
 _FEWEST_TROUBLED, _FEWEST_SOUND = 5, 10
 _NOTABLE_SHARE = 0.03
@@ -142,10 +143,41 @@ def _failing_queues(question: Question) -> dict[str, datetime]:
     return {queue: until for _, queue, until in sorted(notable)[:_MOST_QUEUES]}
 
 
+def _from_one_scan(question: Question, until: dict[str, datetime], more: Sequence[str]) -> Ask:
+    """Where no index leads to a queue's jobs, each sample would be a scan. These come from the closer look's."""
+    start, traits = question.plan.window_start, " ".join(_traits(question))
+    since = min(_enough_sound_since(question, queue, at) for queue, at in until.items())
+    columns = f"queue failed_at {traits} {' '.join(more)}"
+    pools = [
+        Pool("troubled_jobs", TRIED, columns, failed_since(bound(start)), start, until, size=Size.STORM),
+        Pool("sound_jobs", [Phase.COMPLETED], f"queue finished_at {traits}", "true", since, until, size=Size.BACKLOG),
+    ]
+    troubled = "(SELECT * FROM troubled_jobs WHERE queue = wanted.queue)"
+    sound = "(SELECT * FROM sound_jobs WHERE queue = wanted.queue AND finished_at <= wanted.until)"
+    selects = {
+        "troubled": f"{_wanted(until)} {_sample(question, troubled, 'ORDER BY failed_at DESC', more)}",
+        "sound": f"{_wanted(until)} {_sample(question, sound, 'ORDER BY finished_at DESC')}",
+    }
+    return Ask(selects, pools, subjects=until)
+
+
+def _enough_sound_since(question: Question, queue: str, until: datetime) -> datetime:
+    """From when on a queue has completed about twice a sample's worth of jobs, as far as its runs show."""
+    runs, jobs = question.found.get(Runs), 0.0
+    for run in reversed(runs.by_queue.get(queue, ()) if runs else ()):
+        jobs += run.weight * (not run.has_failed and run.finished_at <= until.timestamp())
+        if jobs >= 2 * _SAMPLE:
+            return max(time_of(run.finished_at - 1), until - question.plan.window)
+    return until - question.plan.window
+
+
 def _ask_failures(question: Question) -> Ask | None:
     if not (until := _failing_queues(question)) or not _traits(question):
         return None
     start, more = bound(question.plan.window_start), declared(question.system, "error error_label batch")
+    failures = sum(group.count for queue in until for group in question.found[Failures].by_queue[queue])
+    if question.system.scans_finished_jobs and failures <= _MOST_SET_ASIDE:
+        return _from_one_scan(question, until, more)
     failed = _in_wanted_queue(question, TRIED, f"failed_at {' '.join(more)}", failed_since(start), start)
     troubled = f"{_wanted(until)} {_sample(question, failed, _latest_first(question, 'failed_at'), more)}"
     return Ask({"troubled": troubled, "sound": _sound(question, until)}, subjects=until)

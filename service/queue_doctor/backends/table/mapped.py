@@ -30,7 +30,7 @@ from queue_doctor.model.storage import BulkyJobs, Leftovers
 from queue_doctor.model.traffic import Traffic
 from queue_doctor.text import prose
 
-_SAMPLE_PAGES = 300
+_SAMPLE_PAGES = 200
 _PAGES_PER_SECOND = 40_000
 _WORTH_AN_INDEX_PAGES = 1000
 _INDEX_SUFFIX = "_queue_doctor"
