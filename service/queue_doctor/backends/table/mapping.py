@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import date, datetime
+from functools import cache
 from typing import Annotated, Literal, NamedTuple, Self
 from zoneinfo import available_timezones
 
@@ -38,6 +39,7 @@ def parse_table_name(text: object) -> TableName:
     return TableName(schema, name)
 
 
+@cache
 def _zone(name: str) -> str:
     zones = available_timezones()
     if not (found := next((zone for zone in zones if zone.lower() == name.strip().lower()), None)):
