@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 from tests.benchmarks.meter import settle
+from tests.systems.pgboss import ARCHIVING, install
 
 STORM_QUEUE, STORM = "queue-7", 2000
 STUCK_QUEUE, STUCK = "queue-3", 5
@@ -52,10 +53,27 @@ def fill(lab, rows=1_000_000, queues=100, *, failed_percent=2, message=_EVERYDAY
     # The running jobs below would pass for those of this dead process.
     lab.sql("DO $$ BEGIN DELETE FROM pgboss.instance; EXCEPTION WHEN undefined_table THEN NULL; END $$")
     with _without_indexes(lab):
-        _add_history(lab, rows - rows // 100, queues, failed_percent, message, over)
+        lab.sql(_history(rows - rows // 100, queues, failed_percent, message, over))
         _add_firings(lab)
     settle(lab)
     add_present(lab, rows // 100, queues)
+
+
+def fill_with_archive(lab, rows=1_000_000, queues=20):
+    """The same for pg-boss 10, without schedules. What finished over 12 hours ago is in the archive."""
+    boss = install(lab, ARCHIVING, "pgboss")
+    boss.js(f"for (let n = 0; n < {queues}; n++) await boss.createQueue('queue-' + n)")
+    boss.kill()
+    history = _history(rows - rows // 100, queues, 2, _EVERYDAY_ERROR, "7 days")
+    lab.sql(
+        f"CREATE TEMP TABLE history (LIKE pgboss.job INCLUDING DEFAULTS); {history.replace('pgboss.job ', 'history ')}"
+    )
+    lab.sql("""
+        INSERT INTO pgboss.archive SELECT *, completed_on + '12 h' FROM history
+        WHERE completed_on < now() - interval '12 h';
+        INSERT INTO pgboss.job SELECT * FROM history WHERE completed_on >= now() - interval '12 h';
+        DROP TABLE history""")
+    add_present(lab, rows // 100, queues, "UPDATE pgboss.version SET maintained_on = now()")
 
 
 @contextmanager
@@ -72,15 +90,15 @@ def _without_indexes(lab):
         lab.sql(index["definition"])
 
 
-def _add_history(lab, rows, queues, failed_percent, message, over):
-    lab.sql(f"""
+def _history(rows, queues, failed_percent, message, over):
+    return f"""
         {_INSERT}
         SELECT {_queue(queues)}, CASE WHEN failed THEN 'failed' ELSE 'completed' END::pgboss.job_state, 'standard',
                {_PAYLOAD}, CASE WHEN failed THEN {_error(message)} ELSE '{{"ok": true}}' END, 2 * failed::int,
                at, at, at + '0.5s', at + '2s', at + '14 days'
         FROM (SELECT n, now() - interval '3s' - interval '{over}' * (1 - n / {rows}::float8) AS at,
                      abs(hashint4(-n) % 100) < {failed_percent} AS failed
-              FROM (SELECT generate_series(1, {rows}) AS n) AS numbers OFFSET 0) AS shape""")
+              FROM (SELECT generate_series(1, {rows}) AS n) AS numbers OFFSET 0) AS shape"""
 
 
 def _add_firings(lab):
@@ -95,7 +113,7 @@ def _add_firings(lab):
         WHERE (date_part('epoch', at) / 60)::int % (data->>'everyMinutes')::int = 0 ORDER BY at""")
 
 
-def add_present(lab, waiting, queues):
+def add_present(lab, waiting, queues, supervised="UPDATE pgboss.queue SET monitor_on = now()"):
     """Waiting and running jobs, the storm and the stuck jobs. They come last, so that a slow fill does not age them."""
     # Of ten waiting jobs, seven came in the last minute, two are a backlog of two hours, and one is for tomorrow.
     lab.sql(f"""
@@ -117,5 +135,5 @@ def add_present(lab, waiting, queues):
                at + '14 days'
         FROM generate_series(1, {STORM}) AS n,
              LATERAL (SELECT now() - interval '1s' - interval '10min' * (1 - n / {STORM}.0) AS at) AS shape""")
-    lab.sql("UPDATE pgboss.queue SET monitor_on = now(); UPDATE pgboss.version SET cron_on = now()")
+    lab.sql(f"{supervised}; UPDATE pgboss.version SET cron_on = now()")
     settle(lab)

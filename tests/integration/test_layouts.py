@@ -15,16 +15,16 @@ from queue_doctor.rules import RULES
 from queue_doctor.settings.load import load_settings
 from queue_doctor.tools import find_tool
 from queue_doctor.tools.tool import Context
-from tests.support.lab import SUPPORTED
 from tests.support.servers import NODE_SOURCE
+from tests.systems.pgboss import VERSIONS
 
-REFUSED = {"9.0.3": "pg-boss 9", "10.4.2": "pg-boss 10"}
+REFUSED = "9.0.3"
 
 
 def test_every_installed_pg_boss_is_tested_here():
     installed = json.loads((NODE_SOURCE / "package.json").read_text())["dependencies"]
     versions = {spec.rpartition("@")[2] for name, spec in installed.items() if name.startswith("pg-boss")}
-    assert versions == {*SUPPORTED, *REFUSED}
+    assert versions == {*VERSIONS, REFUSED}
 
 
 def test_the_installed_schema_version_is_on_the_verified_list(each_lab):
@@ -44,12 +44,12 @@ def test_a_newer_version_with_the_same_shape_is_read_and_said_to_be_newer(lab):
     assert lab.only_finding("retry-storm")
 
 
-@pytest.mark.parametrize(("version", "name"), REFUSED.items())
-def test_an_archiving_version_is_refused_by_name(lab, version, name):
-    lab.start(version)
+def test_pg_boss_9_is_refused_by_name(lab):
+    name = "pg-boss 9"
+    lab.start(REFUSED)
     report = lab.diagnose(database_url=lab.admin_url)
     assert (report["status"], report["complete"], len(report["unchecked"])) == ("unknown", False, len(RULES))
-    assert all(words in report["summary"] for words in (name, "archive table", "Move to pg-boss 11"))
+    assert all(words in report["summary"] for words in (name, "no table of queues", "Move to pg-boss 10"))
     info = lab.call("server_info", database_url=lab.admin_url)
     assert not info["ready"]
     assert info["sources"][0]["dialect"].startswith(name)

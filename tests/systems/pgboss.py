@@ -2,11 +2,13 @@ from datetime import UTC, datetime, timedelta
 from types import MappingProxyType
 
 from queue_doctor.backends.pgboss import PgBoss
+from queue_doctor.backends.pgboss.version10 import PgBoss10
 from tests.support.lab import JOB_TIMES, LATEST, SUPPORTED
 from tests.systems import pgboss_scenes
 from tests.systems.driver import RATE_LIMIT, Driver
 
-VERSIONS = SUPPORTED
+ARCHIVING = "10.4.2"
+VERSIONS = (ARCHIVING, *SUPPORTED)
 DEMO_FAULTS = {
     ("retry-storm", ("mail/send",)),
     ("expiry-overrun", ("catalog/sweep",)),
@@ -24,6 +26,7 @@ DEMO_HEALTHY = {"orders/confirm", "orders/dead-letter", "video/transcode", "tria
 class PgBossDriver(Driver):
     backend = PgBoss()
     abilities = frozenset({"errors", "backoff", "completions", "start_times", "rescues"})
+    largest_table = "job_common"
     stuck = ("age", "critical")
     # A job outlives its expiry by hours only if the supervisor is not doing its work.
     accompanying = MappingProxyType(dict.fromkeys(("stuck-jobs slow", "stuck-jobs ledger"), ("maintenance-stalled",)))
@@ -129,9 +132,59 @@ class PgBossDriver(Driver):
         self.paste(finding)
 
 
+class PgBoss10Driver(PgBossDriver):
+    """Whenever time is moved, the library archives what has then been finished for 12 hours."""
+
+    backend = PgBoss10()
+    largest_table = "archive"
+    select_jobs = """SELECT id, state::text FROM (SELECT id, name, state, data FROM job
+                     UNION ALL SELECT id, name, state, data FROM archive) AS job WHERE name = %s ORDER BY data->'n'"""
+    payload_columns = (("job", "data", "id"), ("archive", "data", "id"))
+
+    def install(self, is_new):
+        self.node, self._added = install(self.lab, ARCHIVING, self.schema), []
+
+    @property
+    def index(self):
+        return self.sql("SELECT partition_name || '_i5' AS name FROM queue WHERE name = 'mail'")[0]["name"]
+
+    def record(self, queue, runs, message=RATE_LIMIT):
+        failed = super().record(queue, runs, message)
+        self.node.archive()
+        return failed
+
+    def shift(self, ids, interval):
+        super().shift(ids, interval)
+        self.move_times("archive", " ".join([*JOB_TIMES, "archived_on"]), ids, interval)
+        self.node.archive()
+
+    def run_for(self, queue, interval):
+        ids = Driver.run_for(self, queue, interval)
+        self.sql("UPDATE job SET expire_in = '23 h' WHERE id = ANY (%s::uuid[])", ids)
+        self.silence(queue, interval)
+        return ids
+
+    def silence(self, queue, interval):
+        self.sql("UPDATE version SET maintained_on = now()")
+
+    def crash(self, queue, times):
+        for _ in range(times):
+            self.shift(self.take(queue, 1), "20 min")
+            self.node.expire()
+
+    def stall_maintenance(self):
+        self.sql("UPDATE version SET maintained_on = now() - interval '6 h'")
+
+
 def install(lab, version, schema):
     """Makes the schema with the real library, grants `lab.role` its rights, and returns anything `fill` needs."""
-    return lab.start(version, schema=schema)
+    boss = lab.start(version, schema=schema)
+    if version == ARCHIVING:
+        lab.grant(schema)
+        # Later versions take the queue first, and the scenes are written for them.
+        boss.js("""const insert = boss.insert
+                   boss.insert = (name, jobs) => insert(jobs.map(job => ({ name, ...job })))""")
+    return boss
 
 
 def fill(lab, boss, schema):
@@ -153,4 +206,4 @@ def fill(lab, boss, schema):
     return ids[0]
 
 
-DRIVERS = {"pgboss": PgBossDriver, "pgboss-12.27.0": PgBossDriver}
+DRIVERS = {"pgboss": PgBossDriver, "pgboss-12.27.0": PgBossDriver, f"pgboss-{ARCHIVING}": PgBoss10Driver}

@@ -1,27 +1,34 @@
-"""pg-boss 12.40. It has no tasks, so a job's task is a field of its payload."""
+"""pg-boss 12.40 and 10. It has no tasks, so a job's task is a field of its payload."""
 
 from tests.accuracy.model import Library
 from tests.accuracy.scenes import NEIGHBOUR, QUEUE
 from tests.accuracy.systems.system import System
 from tests.benchmarks.bulk import stack
+from tests.systems.pgboss import ARCHIVING, install
+
+_STATE = """CASE state WHEN 'running' THEN 'active'
+    WHEN 'waiting' THEN CASE starts WHEN 0 THEN 'created' ELSE 'retry' END ELSE state END::pgboss.job_state"""
+
+
+def _output(timed_out):
+    return f"""CASE WHEN state = 'completed' THEN NULL
+        WHEN outcome = 'lost' AND state <> 'running' OR error IS NULL AND losses > 0
+        THEN '{{"value": {{"message": "{timed_out}"}}}}'
+        WHEN error IS NOT NULL
+        THEN jsonb_build_object('name', 'Error', 'message', error, 'stack', {stack("error")}) END"""
+
 
 # The neighbour's worker is always up, and supervises every queue.
 _ROWS = f"""
     INSERT INTO pgboss.job (name, data, state, policy, retry_limit, retry_count, retry_delay, retry_backoff,
                             expire_seconds, created_on, start_after, started_on, heartbeat_on, completed_on, keep_until,
                             output)
-    SELECT queue, payload::jsonb || jsonb_build_object('type', task),
-           CASE state WHEN 'running' THEN 'active'
-                WHEN 'waiting' THEN CASE starts WHEN 0 THEN 'created' ELSE 'retry' END ELSE state END::pgboss.job_state,
+    SELECT queue, payload::jsonb || jsonb_build_object('type', task), {_STATE},
            'standard', attempts - 1, greatest(starts - 1, 0), backoff, true, expiry,
            pg_temp.at(created), pg_temp.at(due), pg_temp.at(started),
            CASE WHEN state IN ('running', 'completed') THEN pg_temp.at(started) END,
            CASE WHEN state IN ('completed', 'failed') THEN pg_temp.at(ended) END, pg_temp.at(due) + interval '14 days',
-           CASE WHEN state = 'completed' THEN NULL
-                WHEN outcome = 'lost' AND state <> 'running' OR error IS NULL AND losses > 0
-                THEN '{{"value": {{"message": "job timed out"}}}}'
-                WHEN error IS NOT NULL
-                THEN jsonb_build_object('name', 'Error', 'message', error, 'stack', {stack("error")}) END
+           {_output("job timed out")}
     FROM jobs JOIN queues USING (queue) ORDER BY coalesce(ended, started, created);
 
     UPDATE pgboss.queue SET retry_limit = attempts - 1, retry_delay = backoff, retry_backoff = true,
@@ -48,6 +55,25 @@ _ROWS = f"""
     FROM workers JOIN queues USING (queue)
 """
 
+_ROWS_OF_10 = f"""
+    INSERT INTO pgboss.job (name, data, state, policy, retry_limit, retry_count, retry_delay, retry_backoff, expire_in,
+                            created_on, start_after, started_on, completed_on, keep_until, output)
+    SELECT queue, payload::jsonb || jsonb_build_object('type', task), {_STATE},
+           'standard', attempts - 1, greatest(starts - 1, 0), backoff, true, expiry * interval '1s',
+           pg_temp.at(created), pg_temp.at(due), pg_temp.at(started),
+           CASE WHEN state IN ('completed', 'failed') THEN pg_temp.at(ended) END,
+           pg_temp.at(created) + interval '14 days', {_output("job failed by timeout in active state")}
+    FROM jobs JOIN queues USING (queue) ORDER BY coalesce(ended, started, created);
+
+    WITH old AS (DELETE FROM pgboss.job WHERE completed_on < now() - interval '12 h' RETURNING *)
+    INSERT INTO pgboss.archive SELECT *, completed_on + interval '12 h' FROM old ORDER BY completed_on;
+
+    UPDATE pgboss.queue SET retry_limit = attempts - 1, retry_delay = backoff, retry_backoff = true,
+           expire_seconds = expiry, created_on = now() - interval '90 days', updated_on = now() - interval '90 days'
+    FROM queues WHERE name = queues.queue;
+    UPDATE pgboss.version SET cron_on = pg_temp.at(-10), maintained_on = pg_temp.at(-20)
+"""
+
 
 class PgBoss(System):
     library = Library(
@@ -57,9 +83,16 @@ class PgBoss(System):
     )
     tables = "pgboss.job, pgboss.instance"
     rows = _ROWS
+    version = None
 
     def install(self):
-        boss = self.lab.start()
+        boss = install(self.lab, self.version, "pgboss")
         for queue in (QUEUE, NEIGHBOUR):
             boss.createQueue(queue)
         boss.kill()
+
+
+class PgBoss10(PgBoss):
+    tables = "pgboss.job, pgboss.archive"
+    rows = _ROWS_OF_10
+    version = ARCHIVING

@@ -1,32 +1,39 @@
-"""pg-boss 11 and later."""
+"""pg-boss 11 and later. `version10.py` has the release before."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from types import MappingProxyType
 
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.contract import Capability, HelpfulIndex, Refusal
 from queue_doctor.backends.declaration import IdType, Listing, OldJobs, Phase, Recent, Rows, System
+from queue_doctor.backends.grants import unless
 from queue_doctor.backends.pgboss import drifts, remedies, schedules, workers
 from queue_doctor.backends.pgboss import expressions as job
 from queue_doctor.backends.pgboss.dead_letters import DEAD_LETTERS
 from queue_doctor.backends.pgboss.failed_passes import FAILED_PASSES
 from queue_doctor.backends.pgboss.held_keys import HELD_KEYS
-from queue_doctor.backends.pgboss.layout import HELPFUL_INDEX, INTERNAL_PREFIX, SHARED_TABLE, VERIFIED_VERSIONS, Layout
+from queue_doctor.backends.pgboss.layout import (
+    HELPFUL_INDEX,
+    INTERNAL_PREFIX,
+    PAGES_PER_SECOND,
+    SHARED_TABLE,
+    VERIFIED_VERSIONS,
+    Layout,
+)
 from queue_doctor.backends.pgboss.operator import PgBossOperator
 from queue_doctor.backends.pgboss.orphans import ORPHANS
 from queue_doctor.backends.pgboss.retention import EMPTY_QUEUES, LAPSING
 from queue_doctor.backends.pgboss.stored_warnings import WARNINGS
+from queue_doctor.backends.pgboss.version10 import PgBoss10
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.sql import epoch
 from queue_doctor.model.backlog import BlockedFlows
 from queue_doctor.model.maintenance import LibraryWarnings
 from queue_doctor.model.snapshot import Cause, Unavailable
 
-_ARCHIVING_DIALECTS = {"expire_in": "pg-boss 10", "retrycount": "pg-boss 9 or earlier"}
+_VERSION_10 = PgBoss10()
 _SIGNATURE = ("singleton_on", "singletonon", "keep_until", "keepuntil")
-_PAGES_PER_SECOND = 70_000
-"""What a scan of the job table is trusted to read, with room for a busy server."""
 _PAGES_WORTH_AN_INDEX = 32_768
 
 
@@ -48,7 +55,7 @@ class PgBoss(Backend):
     optional_columns = MappingProxyType(
         {"job": "blocked", "job_dependency": "parent_id", "instance": "workers", "bam": "status", "warning": "type"}
     )
-    ungranted_columns = MappingProxyType({SHARED_TABLE: ""})
+    ungranted_columns = MappingProxyType({SHARED_TABLE: "", "archive": ""})
     job_table = "job"
     payload_columns = ("data", "output", "source_output")
     limitations = (
@@ -58,21 +65,28 @@ class PgBoss(Backend):
         "A send that a key or a policy forbids leaves no trace, so it shows only as arrivals that fall or stop.",
     )
     verified_versions = VERIFIED_VERSIONS
-    verified_against = "pg-boss 11.1.2, 12.27.0 and 12.40.0"
+    verified_against = "pg-boss 10.4.2, 11.1.2, 12.27.0 and 12.40.0"
     operator = PgBossOperator
+
+    def variants(self, schema: Schema) -> Iterable[Backend]:
+        return [_VERSION_10 if Layout(schema).has_archive else self]
+
+    def extra_grants(self, schema: str, role: str) -> Sequence[str]:
+        """For when the version is not known. In later ones, a table called `archive` would be the application's."""
+        grant = f"PERFORM expire_in FROM {schema}.job LIMIT 0; GRANT SELECT ON {schema}.archive TO {role}"
+        return [unless("undefined_table OR undefined_column", grant)]
 
     def looks_like(self, schema: Schema) -> bool:
         """Strict enough to pass over an application's own table called `job`."""
         return schema.has("version", "cron_on") or sum(schema.has("job", column) for column in _SIGNATURE) >= 2
 
     def old_layout(self, schema: Schema) -> Refusal | None:
+        name = "pg-boss 9 or earlier"
         why = (
-            "which is not supported: it moves finished jobs to an archive table, so failures and schedule firings "
-            "there would be missed. Move to pg-boss 11 or later. It cannot migrate this schema, and fails at start on "
-            "it: install it in a new one, and carry the jobs over."
+            "which is not supported: it has other columns and states, and no table of queues. Move to pg-boss 10 or "
+            "later. None of them can migrate this schema: install one in a new schema, and carry the jobs over."
         )
-        found = (name for column, name in _ARCHIVING_DIALECTS.items() if schema.has("job", column))
-        return next((Refusal(name, f"{name}, {why}") for name in found), None)
+        return Refusal(name, f"{name}, {why}") if schema.has("job", "retrycount") else None
 
     def describe(self, schema: Schema) -> System:
         layout = Layout(schema)
@@ -107,7 +121,7 @@ class PgBoss(Backend):
             },
             states={word: Listing(None, f"state = '{word}'") for word in ("created", "retry")},
             is_indexed=is_indexed,
-            scan_seconds=layout.unindexed_pages / _PAGES_PER_SECOND,
+            scan_seconds=layout.unindexed_pages / PAGES_PER_SECOND,
             scans_finished_jobs=not layout.has_live_index,
             finished_pages=schema.tables["job"].pages,
             helpful_index=_helpful_index(layout),
@@ -136,14 +150,14 @@ class PgBoss(Backend):
             ),
             ticks=partial(schedules.waiting_ticks, layout),
             flows=job.flows(layout) if layout.has_flows else None,
-            endings=job.VERDICTS,
+            endings=job.verdicts(layout),
             workers=workers.listed(layout),
             levers=remedies.LEVERS,
             counted_by="table_id is_lapsing",
             extras=(
                 *schedules.FACTS,
                 *workers.FACTS,
-                *drifts.FACTS,
+                *(drifts.DRIFTS, drifts.STRANDED),
                 *(ORPHANS, FAILED_PASSES, HELD_KEYS, DEAD_LETTERS, LAPSING, EMPTY_QUEUES, WARNINGS),
             ),
             commands=remedies.commands_for,

@@ -22,7 +22,7 @@ _TABLE_NAME = re.compile(r"\w+", re.ASCII)
 
 def _ask(question: Question) -> Ask:
     # The columns and the queues are read again here, so that a change cannot commit between them and the rest.
-    layout, space = question.layout, question.layout.oid
+    layout, space = Layout(question.schema), question.layout.oid
     shape = f"""
         SELECT (SELECT max(version) FROM {layout.name_of("version")}) AS version,
                ARRAY(SELECT proname FROM pg_catalog.pg_proc WHERE pronamespace = {space}) AS functions,
@@ -38,10 +38,7 @@ def _ask(question: Question) -> Ask:
             WHERE indrelid = class.oid) AS indexes
         FROM pg_catalog.pg_class AS class WHERE relnamespace = {space} AND relkind IN ('r', 'p')
     """
-    homes = (
-        f"SELECT DISTINCT {layout.optional('queue', 'table_name', 'text')} AS home, policy "
-        f"FROM {layout.name_of('queue')}"
-    )
+    homes = f"SELECT DISTINCT {layout.partition_name} AS home, policy FROM {layout.name_of('queue')}"
     selects = {"shape": shape, "tables": tables, "homes": homes}
     if layout.can_read("bam", "status"):
         selects["migrations"] = f"""
@@ -163,13 +160,11 @@ def _tables(
             )
 
 
-FACTS = (
-    Fact(
-        "the schema's indexes and functions",
-        [Drifts],
-        _ask,
-        lambda question, answers: {Drifts: Drifts(list(_found(Layout(question.schema), answers)))},
-        calls=["pg_index", "pg_proc"],
-    ),
-    Fact("the stranded jobs", [], no_read, _with_stranded, uses=[Drifts, Counted, QueueRows], improves=[Drifts]),
+DRIFTS = Fact(
+    "the schema's indexes and functions",
+    [Drifts],
+    _ask,
+    lambda question, answers: {Drifts: Drifts(list(_found(Layout(question.schema), answers)))},
+    calls=["pg_index", "pg_proc"],
 )
+STRANDED = Fact("the stranded jobs", [], no_read, _with_stranded, uses=[Drifts, Counted, QueueRows], improves=[Drifts])

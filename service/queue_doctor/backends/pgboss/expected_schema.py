@@ -9,6 +9,7 @@ from queue_doctor.model.maintenance import Drift
 from queue_doctor.model.report import Command
 
 NEWEST = max(VERIFIED_VERSIONS)
+_LAST_WITHOUT_BAM = 26
 
 COLUMNS_SINCE = {
     "job.group_id": 27,
@@ -51,7 +52,7 @@ class JobIndex:
 
     @property
     def is_built_in_background(self) -> bool:
-        return self.since > min(VERIFIED_VERSIONS) or not self.guards
+        return self.since > _LAST_WITHOUT_BAM or not self.guards
 
 
 _FIFO = "key_strict_fifo"

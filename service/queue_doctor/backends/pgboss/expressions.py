@@ -33,22 +33,29 @@ _UNPACKED = "(SELECT {} FROM (SELECT output#>'{{}}' AS output OFFSET 0) AS unpac
 ERROR = _UNPACKED.format(f"ARRAY[{MESSAGE}, {LABELS}]")
 KEY = "coalesce(singleton_key, '')"
 
-# One that ended long after its expiry was completed by hand, or by a fetch() user that nothing supervises.
-_IN_TIME = "completed_on <= started_on + expire_seconds * interval '1.1s'"
-_MOST_OF_EXPIRY = f"expire_seconds * interval '{CLOSE_TO_EXPIRY}s'"
+_MOST_OF_EXPIRY = f"interval '{CLOSE_TO_EXPIRY}s'"
 
 # Slower to work out, but an index's predicate must be free of the time zone. The planner takes an equality to be rare.
-RAN_LONG = f"(timezone('UTC', completed_on) >= timezone('UTC', started_on) + {_MOST_OF_EXPIRY})::int = 1"
-
-VERDICTS = {
-    "handler execution exceeded ": Ending.EXPIRED,
-    "job timed out": Ending.RECLAIMED,
-    "job heartbeat timeout": Ending.WORKER_SILENT,
-    "pg-boss shut down while active": Ending.SHUTDOWN,
-}
+RAN_LONG = (
+    f"(timezone('UTC', completed_on) >= timezone('UTC', started_on) + expire_seconds * {_MOST_OF_EXPIRY})::int = 1"
+)
 
 CLEAN_UP_SECONDS = 25 * 3600
 """Deletion runs at least once a day."""
+
+
+def timeout_message(layout: Layout) -> str:
+    """What a supervisor writes when it takes back an expired job."""
+    return "job failed by timeout in active state" if layout.has_archive else "job timed out"
+
+
+def verdicts(layout: Layout) -> dict[str, Ending]:
+    return {
+        "handler execution exceeded ": Ending.EXPIRED,
+        timeout_message(layout): Ending.RECLAIMED,
+        "job heartbeat timeout": Ending.WORKER_SILENT,
+        "pg-boss shut down while active": Ending.SHUTDOWN,
+    }
 
 
 def is_ready(layout: Layout) -> str:
@@ -74,7 +81,7 @@ def is_leftover(now: str) -> str:
 
 def is_stuck(layout: Layout, now: str, missed_heartbeats: str, seconds_past_expiry: str) -> str:
     """Every pg-boss job has an expiry, so age alone never decides."""
-    overdue = f"started_on + (expire_seconds + {seconds_past_expiry}) * interval '1s' < {now}"
+    overdue = f"started_on + ({layout.expiry_seconds} + {seconds_past_expiry}) * interval '1s' < {now}"
     if not layout.has_heartbeats:
         return overdue
     silent = f"coalesce(heartbeat_on, started_on) + heartbeat_seconds * {missed_heartbeats} * interval '1s' < {now}"
@@ -84,8 +91,9 @@ def is_stuck(layout: Layout, now: str, missed_heartbeats: str, seconds_past_expi
 def columns(layout: Layout) -> Columns:
     beat, beats = layout.optional("job", "heartbeat_seconds", "int"), layout.has_heartbeats
     is_letter = f"name IN (SELECT dead_letter FROM {layout.name_of('queue')})"
-    endings = " ".join(f"WHEN starts_with(verdict, '{start}') THEN '{each}'" for start, each in VERDICTS.items())
-    ran_long = RAN_LONG if layout.has_live_index else f"completed_on >= started_on + {_MOST_OF_EXPIRY}"
+    expiry, ends = layout.expiry_seconds, verdicts(layout)
+    endings = " ".join(f"WHEN starts_with(verdict, '{start}') THEN '{each}'" for start, each in ends.items())
+    ran_long = RAN_LONG if layout.has_live_index else f"completed_on >= started_on + {expiry} * {_MOST_OF_EXPIRY}"
     return Columns(
         id="id",
         queue="name",
@@ -117,13 +125,14 @@ def columns(layout: Layout) -> Columns:
         # Every fetch stamps heartbeat_on. It means something only for a job that promised to renew it.
         heartbeat_at="CASE WHEN heartbeat_seconds > 0 THEN coalesce(heartbeat_on, started_on) END" if beats else None,
         heartbeat_seconds=beat if beats else None,
-        expiry_seconds="expire_seconds",
-        is_near_expiry=f"{ran_long} AND {_IN_TIME}",
+        expiry_seconds=expiry,
+        # One that ended long after its expiry was completed by hand, or by a fetch() user that nothing supervises.
+        is_near_expiry=f"{ran_long} AND completed_on <= started_on + {expiry} * interval '1.1s'",
         # A start that ends in silence lasts until it times out. A job that got through its earlier starts faster than
         # that had ordinary failures, and was then interrupted once.
         silent_starts="CASE WHEN retry_count > 0 AND started_on NOT BETWEEN created_on\n"
-        f"  AND created_on + least(expire_seconds, {beat}) * interval '1s' * retry_count\n"
-        "  AND output#>>'{value,message}' IN ('job timed out', 'job heartbeat timeout')\n"
+        f"  AND created_on + least({expiry}, {beat}) * interval '1s' * retry_count\n"
+        f"  AND output#>>'{{value,message}}' IN ('{timeout_message(layout)}', 'job heartbeat timeout')\n"
         "  THEN retry_count + (state <> 'active')::int END",
         key="singleton_key",
         job_group="group_id" if layout.schema.has("job", "group_id") else None,
@@ -142,6 +151,21 @@ def columns(layout: Layout) -> Columns:
             "is_lapsing": f"state < 'active' AND {epoch('keep_until')} < greatest({epoch('start_after')}, "
             f"(SELECT 2 * {epoch('now()')}) - {epoch('created_on')})",
         },
+    )
+
+
+def kept_since(layout: Layout) -> str:
+    """For pg-boss 10, whose retention is set in code: the time from which completed jobs are known to be on record.
+
+    The archive is emptied in the order in which it was filled, so any job that is left vouches for all later ones.
+    """
+    completed = "SELECT completed_on FROM {} WHERE state = 'completed'"
+    archived = f"{completed.format(layout.name_of('archive'))} ORDER BY archived_on"
+    first = "(SELECT min(completed_on) FROM ({} LIMIT 500) AS oldest)"
+    # With nothing archived, jobs are taken to stay for at least the default 12 hours.
+    return (
+        f"coalesce({first.format(archived)}, least({first.format(completed.format(layout.name_of('job')))},\n"
+        f"  (SELECT coalesce(max(maintained_on) - interval '12 h', '-infinity') FROM {layout.name_of('version')})))"
     )
 
 

@@ -83,7 +83,7 @@ def _ask(question: Question) -> Ask | None:
     }
     tables = (
         f"SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = {layout.oid} "
-        f"AND (relname = 'job' OR relname IN (SELECT table_name::name FROM {queues}))"
+        f"AND (relname = 'job' OR relname IN (SELECT {layout.partition_name}::name FROM {queues}))"
     )
     selects["obstacles"] = f"""
         SELECT conname::text AS name, conrelid::regclass::text AS owner, confdeltype::text AS kind

@@ -63,7 +63,7 @@ def _holders(layout: Layout, suspects: Collection[str], behind: Collection[str],
                is_first AND NOT EXISTS (SELECT FROM {layout.name_of("queue")} AS queue, unnest({passed_over}) AS skip
                                         WHERE queue.name = held.name AND coalesce(skip, '') = key) AS stalls
         FROM (
-            SELECT holder.name, {job.KEY} AS key, id, state, policy, output, expire_seconds,
+            SELECT holder.name, {job.KEY} AS key, id, state, policy, output, {layout.expiry_seconds} AS expire_seconds,
                    {layout.optional("job", "heartbeat_seconds", "int")} AS beat,
                    coalesce({layout.optional("job", "heartbeat_on", "timestamptz")}, started_on) AS beat_at,
                    CASE state WHEN 'active' THEN started_on WHEN 'failed' THEN completed_on ELSE start_after END

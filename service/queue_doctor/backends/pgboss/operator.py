@@ -33,6 +33,12 @@ class PgBossOperator(Operator):
     def __init__(self, schema: Schema) -> None:
         self.layout: Layout = Layout(schema)
 
+    @staticmethod
+    def more_grants(schema: str, role: str) -> Sequence[str]:
+        return [
+            "-- These are for pg-boss 11 and later. On pg-boss 10 every action is refused, so do not grant them there."
+        ]
+
     def why_not(self, action: Action) -> str | None:
         if action is Action.PAUSE and not self.layout.can_pause:
             return "This version cannot pause a queue. Stop its workers instead, or upgrade to pg-boss 12.40."

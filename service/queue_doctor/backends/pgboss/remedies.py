@@ -22,8 +22,9 @@ from queue_doctor.model.report import Code, Command
 
 _NOT_BY_HAND = "Do not set a stuck job's state by hand: that skips retries and the dead-letter queue."
 _HOLDER_STATES = {Holder.RUNNING: "active", Holder.FAILED: "failed", Holder.PARKED: "retry"}
-_DELETE_BATCH = 10_000
-_KEEP_LONGER = "keep_until = greatest(keep_until, greatest(start_after, now()) + interval '14 days')"
+_IS_UNUSED = "queue_doctor.is_unused"
+DELETE_BATCH = 10_000
+KEEP_LONGER = "keep_until = greatest(keep_until, greatest(start_after, now()) + interval '14 days')"
 LEVERS = {
     do.Lever.SLOTS: "Call work() in more processes, or from version 12 raise its localConcurrency, "
     "if what the jobs call has room.",
@@ -57,9 +58,9 @@ def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Com
                 statements.notification(layout, literal(queue)),
             )
         case do.AddBackoff(queue, delay):
-            return _code(f"await boss.updateQueue({_js(queue)}, {{ retryDelay: {delay}, retryBackoff: true }})")
+            return javascript(f"await boss.updateQueue({js(queue)}, {{ retryDelay: {delay}, retryBackoff: true }})")
         case do.SetExpiry(queue, seconds):
-            return _code(f"await boss.updateQueue({_js(queue)}, {{ expireInSeconds: {seconds} }})")
+            return javascript(f"await boss.updateQueue({js(queue)}, {{ expireInSeconds: {seconds} }})")
         case do.RetryFailed(queue, error, start, end, batch, policy):
             which = (
                 f"name = {literal(queue)} AND completed_on >= {literal(start)} AND completed_on < {literal(end)}\n"
@@ -100,14 +101,14 @@ def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Com
             return _sql(_guarded(layout, Action.CANCEL, which))
         case do.KeepLonger(queue, as_of):
             return _sql(
-                f"UPDATE {jobs} SET {_KEEP_LONGER}\n"
+                f"UPDATE {jobs} SET {KEEP_LONGER}\n"
                 f"WHERE name = {literal(queue)} AND created_on <= {literal(as_of)}\nAND {job.is_lapsing(_time(as_of))}"
             )
         case do.DeleteLeftovers(queue, as_of, is_overdue):
             old = (
                 f"SELECT id FROM {jobs} AS job WHERE name = {literal(queue)} "
                 f"AND deletion_seconds {'>' if is_overdue else '='} 0\nAND {job.is_leftover(_time(as_of))}\n"
-                f"AND {statements.allowed(layout, Action.CLEAN)} LIMIT {_DELETE_BATCH}"
+                f"AND {statements.allowed(layout, Action.CLEAN)} LIMIT {DELETE_BATCH}"
             )
             which = f"name = {literal(queue)} AND state > 'active' AND id IN (\n{old})"
             return _sql(statements.change(layout, Action.CLEAN, which))
@@ -125,7 +126,7 @@ def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Com
             return _sql(retry, step=step, avoid="Do not delete the failed job: what waits for it stays blocked.")
         case do.SaveDeadLetters(queue, as_of):
             which = f"name = {literal(queue)} AND state < 'active' AND created_on <= {literal(as_of)}"
-            return _sql(f"UPDATE {jobs} SET {_KEEP_LONGER}\nWHERE {which}", step="Put off their deletion by two weeks.")
+            return _sql(f"UPDATE {jobs} SET {KEEP_LONGER}\nWHERE {which}", step="Put off their deletion by two weeks.")
         case do.RedriveDeadLetters(queue, as_of):
             return dead_letters.send_back(layout, queue, as_of)
         case do.ResendDeadLetters(queue, letter_id):
@@ -147,12 +148,15 @@ def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Com
         case do.DeleteQueue(queue):
             # The lock makes a send that is under way end first, so that its job is seen and the queue is kept.
             name = literal(queue)
-            unused = (
-                f"\nAND NOT EXISTS (SELECT FROM {layout.name_of(table)} WHERE name = {name})"
-                for table in ("job", "schedule")
+            unused = "\nAND ".join(
+                f"NOT EXISTS (SELECT FROM {layout.name_of(table)} WHERE name = {name})"
+                for table in (*layout.job_tables, "schedule")
             )
             lock = f"SELECT name FROM {layout.name_of('queue')} WHERE name = {name} FOR UPDATE"
-            return _sql("BEGIN", lock, statements.delete_queue(layout, name) + "".join(unused), "COMMIT")
+            # A statement that reads a queue's own partition cannot also drop it.
+            check = f"SELECT set_config('{_IS_UNUSED}', ({unused})::text, true)"
+            delete = f"{statements.delete_queue(layout, name)} AND current_setting('{_IS_UNUSED}')::bool"
+            return _sql("BEGIN", lock, check, delete, "COMMIT")
     return None
 
 
@@ -167,7 +171,7 @@ def _supervise(layout: Layout, *, is_failing: bool) -> Command:
     jobs = f"{layout.name_of('job')} AS job"
     # A retention of under an hour means that stale work should lapse.
     unrun = (
-        f"UPDATE {jobs} SET {_KEEP_LONGER} WHERE state < 'active' AND keep_until < now() + interval '1 day' "
+        f"UPDATE {jobs} SET {KEEP_LONGER} WHERE state < 'active' AND keep_until < now() + interval '1 day' "
         "AND keep_until >= created_on + interval '1 hour'"
     )
     age = seconds_between("completed_on", "now()")
@@ -184,21 +188,21 @@ def _supervise(layout: Layout, *, is_failing: bool) -> Command:
         earlier = ", ".join(f"{name} = now() - interval '25 hours'" for name in stamps)
         changes.append(f"UPDATE {layout.name_of('queue')} SET {earlier}")
         lead = "Run a pass now: if the cause is still there, this throws its error."
-    calls = [f"await boss.getDb().executeSql({_js(' '.join(sql.splitlines()))})" for sql in changes]
+    calls = [f"await boss.getDb().executeSql({js(' '.join(sql.splitlines()))})" for sql in changes]
     step = (
         f"{lead} It gives two more weeks to jobs that "
         "failed in the last day, that others wait for, or that have not run, unless their retention of under an hour "
         "means them to lapse. Then one pass over every queue retries or fails expired jobs, and deletes the rest of "
         "what is past its retention."
     )
-    return _code("\n".join([*calls, "await boss.supervise()"])).model_copy(update={"step": step})
+    return javascript("\n".join([*calls, "await boss.supervise()"])).model_copy(update={"step": step})
 
 
 def _free_key(layout: Layout, held: HeldKey, as_of: datetime) -> Command:
     jobs = layout.name_of("job")
     if held.holder is Holder.RUNNING:
         step = "Once it is gone, fail the holder as a supervisor would. With a retry left, it runs again."
-        if not layout.fetches_around_held_keys:
+        if not layout.fetches_around_held_keys and not layout.has_archive:
             step += " In this version, workers may pass the key over until a supervisor's next pass."
         is_stuck = _is_overdue(layout, held, literal(as_of))
         return _take_back(layout, held.queue, f"id = {literal(held.holder_id or '')} AND {is_stuck}", step)
@@ -225,7 +229,7 @@ def _is_overdue(layout: Layout, held: HeldKey, now: str) -> str:
         return f"started_on <= {now} AND {_is_orphan(layout)}"
     if held.run and held.run.heartbeat_seconds:
         return f"coalesce(heartbeat_on, started_on) + heartbeat_seconds * interval '1s' < {now}"
-    return f"started_on + expire_seconds * interval '1s' < {now}"
+    return f"started_on + {layout.expiry_seconds} * interval '1s' < {now}"
 
 
 def _still_holds(layout: Layout, held: HeldKey) -> str:
@@ -241,30 +245,28 @@ def _still_holds(layout: Layout, held: HeldKey) -> str:
 def _take_back(layout: Layout, queue: str, is_stuck: str, step: str) -> Command:
     """Not boss.supervise(), which also takes back and deletes other jobs, and does nothing just after a pass."""
     ids = f"SELECT id FROM {layout.name_of('job')} WHERE name = {literal(queue)} AND state = 'active' AND {is_stuck}"
-    text = (
-        f"var ids = {_select(ids)}.map(job => job.id)\n"
-        f"if (ids.length) await boss.fail({_js(queue)}, ids, {{ value: {{ message: 'job timed out' }} }})"
-    )
-    return _code(text).model_copy(update={"step": step, "avoid": (_NOT_BY_HAND,)})
+    verdict = f"{{ value: {{ message: '{job.timeout_message(layout)}' }} }}"
+    text = f"var ids = {_select(ids)}.map(job => job.id)\nif (ids.length) await boss.fail({js(queue)}, ids, {verdict})"
+    return javascript(text).model_copy(update={"step": step, "avoid": (_NOT_BY_HAND,)})
 
 
 def _sql(*texts: str | None, step: str | None = None, avoid: str | None = None) -> Command:
     return Command(sql="\n".join(f"{text};" for text in texts if text), step=step, avoid=(avoid,) if avoid else ())
 
 
-def _code(text: str) -> Command:
+def javascript(text: str) -> Command:
     return Command(code=Code(language="javascript", text=text))
 
 
 def _select(sql: str) -> str:
-    return f"(await boss.getDb().executeSql({_js(sql)})).rows"
+    return f"(await boss.getDb().executeSql({js(sql)})).rows"
 
 
 def _time(time: datetime) -> str:
     return f"{literal(time)}::timestamptz"
 
 
-def _js(text: str) -> str:
+def js(text: str) -> str:
     return json.dumps(text, ensure_ascii=not text.isprintable())
 
 
@@ -273,6 +275,7 @@ def query_for(installed: Installed, proof: Proof) -> str | None:
     layout, queue = Layout(installed.schema), literal(proof.queue or "")
     jobs, versions = layout.name_of("job"), layout.name_of("version")
     in_queue, ids = f"FROM {jobs} WHERE name = {queue}", proof.shown_ids
+    on_record = f"FROM {layout.all_jobs()} WHERE name = {queue}"
     cache = layout.optional("queue", "singletons_active", "text[]")
     last_firing = (
         "sent_on"
@@ -290,8 +293,8 @@ def query_for(installed: Installed, proof: Proof) -> str | None:
         Topic.SCHEDULES: f"SELECT name, {as_shown('key', ids)},\n"
         f"cron, timezone, {last_firing}, cron_on AS last_scheduler_pass FROM {layout.name_of('schedule')} s, {versions}"
         + (f" WHERE name = {queue};" if proof.queue else ";"),
-        Topic.JOBS: f"SELECT count(*) AS jobs {in_queue};",
-        Topic.SENDS: f"SELECT created_on, md5(data::text) AS payload {in_queue} ORDER BY 1 DESC LIMIT 20;",
+        Topic.JOBS: f"SELECT count(*) AS jobs {on_record};",
+        Topic.SENDS: f"SELECT created_on, md5(data::text) AS payload {on_record} ORDER BY 1 DESC LIMIT 20;",
         Topic.DEAD_LETTERS: "SELECT count(*), min(created_on) AS oldest, min(keep_until) AS first_deletion "
         f"{in_queue} AND state < 'active';",
         Topic.MAINTENANCE: f"SELECT max(monitor_on) AS last_supervised, (SELECT count(*) FROM {jobs}\n"

@@ -1,7 +1,7 @@
 """The unfinished jobs that retention is about to delete, and the queues in which no job is left."""
 
 from queue_doctor.backends.pgboss import expressions as job
-from queue_doctor.backends.pgboss.layout import INTERNAL_PREFIX
+from queue_doctor.backends.pgboss.layout import INTERNAL_PREFIX, Layout
 from queue_doctor.backends.reader.counts import Counted
 from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question, sample_ids, seconds_between
 from queue_doctor.backends.reader.jobs import is_in
@@ -46,9 +46,10 @@ def _ask_empty(question: Question) -> Ask | None:
     if not (idle := question.found[Queues].by_name.keys() - question.found[JobCounts].by_queue.keys()):
         return None
     # The ORDER BY holds the planner to the primary key: EXISTS may scan the table once per queue.
-    first_job = f"SELECT true FROM {question.layout.name_of('job')} WHERE name = queue.name ORDER BY name, id LIMIT 1"
+    layout = Layout(question.schema)
+    first_job = f"SELECT true FROM {layout.all_jobs()} WHERE name = queue.name ORDER BY name, id LIMIT 1"
     select = f"""
-        SELECT name, {epoch("created_on")} AS registered_at FROM {question.layout.name_of("queue")} AS queue
+        SELECT name, {epoch("created_on")} AS registered_at FROM {layout.name_of("queue")} AS queue
         WHERE {is_in("name", idle)} AND ({first_job}) IS NULL
     """
     return Ask({"empty": select})

@@ -6,15 +6,12 @@ from datetime import timedelta
 
 from queue_doctor.backends.pgboss import expressions as job
 from queue_doctor.backends.pgboss.layout import FIRINGS_QUEUE, Layout
-from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question
+from queue_doctor.backends.reader.fact import Answers, Ask, Fact, Question, seconds_between
 from queue_doctor.db.sql import Row, bound, epoch, optional_time, rows_as_json, time_of
 from queue_doctor.model.schedules import DoubledTicks, Duplicates, Schedule, Schedules
 from queue_doctor.model.snapshot import HISTORY, Section, Sections
 
 _FIRING_KEY = "coalesce(data->>'key', data#>>'{options,key}', '')"
-# singleton_on is a UTC time with no zone.
-_FIRING = f"""data->>'name' COLLATE "C" AS name, {_FIRING_KEY} COLLATE "C" AS key,
-    singleton_on AT TIME ZONE 'UTC' AS minute"""
 _HAS_SECONDS = "(cron ~ '^ *[^ ]*[^0 ][^ ]*( +[^ ]+){5} *$' OR cron = '@secondly')"
 _BACK_TO_BACK_SAMPLE = 50
 _DEFAULT_FIRING_RETENTION_SECONDS = 7 * 86400
@@ -29,12 +26,29 @@ class _Firings(Section):
     by_schedule: Mapping[tuple[str, str], Row]
 
 
+def _firing(layout: Layout) -> str:
+    key = layout.schedule_key if layout.has_archive else _FIRING_KEY
+    # singleton_on is a UTC time with no zone.
+    return f"""data->>'name' COLLATE "C" AS name, {key} COLLATE "C" AS key,
+    singleton_on AT TIME ZONE 'UTC' AS minute"""
+
+
+def cron(layout: Layout) -> str:
+    """The SQL for a schedule's cron. In 10, a day field that lists every day counts as `*`, so the other decides."""
+    if not layout.has_archive:
+        return "cron"
+    any_day = r"regexp_replace(cron, ' (1-31|\*/1)( +\S+ +\S+ *)$', ' *\2')"
+    return f"regexp_replace({any_day}, ' ([01]-7|[*]/1) *$', ' *')"
+
+
 def _firings(layout: Layout) -> str:
     is_sent = "state IN ('active', 'completed') AND singleton_on IS NOT NULL"
-    return f"{layout.name_of('job')} WHERE name = '{FIRINGS_QUEUE}' AND {is_sent}"
+    return f"{layout.all_jobs()} WHERE name = '{FIRINGS_QUEUE}' AND {is_sent}"
 
 
 def _firing_retention(layout: Layout) -> str:
+    if layout.has_archive:
+        return f"nullif({seconds_between(job.kept_since(layout), 'now()')}, 'Infinity')"
     seconds = f"nullif(coalesce(max(deletion_seconds), {_DEFAULT_FIRING_RETENTION_SECONDS}), 0)"
     return f"(SELECT {seconds} FROM {layout.name_of('queue')} WHERE name = '{FIRINGS_QUEUE}')"
 
@@ -67,9 +81,12 @@ def _ask_history(question: Question) -> Ask:
         FROM doubled WHERE name NOT IN (SELECT name FROM {queues} WHERE policy IN ('short', 'stately', 'exclusive'))
         GROUP BY name, keys
     """
+    # pg-boss 10 turns its scheduler off if jobs are archived that soon.
+    is_pruned_at_once = "false" if layout.has_archive else f"{_firing_retention(layout)} < 60"
     select = f"""
         WITH entry AS MATERIALIZED (
-            SELECT name, key, coalesce(data, 'null') AS data, {_payload("data", "options")} AS payload,
+            SELECT name, {layout.schedule_key} AS key, coalesce(data, 'null') AS data,
+                   {_payload("data", "options")} AS payload,
                    {layout.optional("schedule", "sent_on", "timestamptz")} AS sent_on, {_HAS_SECONDS} AS has_seconds,
                    {_is_to_the_second(layout)} AS to_the_second
             FROM {layout.name_of("schedule")}
@@ -77,12 +94,13 @@ def _ask_history(question: Question) -> Ask:
             -- Sorting each schedule's times apart is far cheaper than sorting every firing by name.
             SELECT name, key, ARRAY(SELECT unnest(minutes) ORDER BY 1 DESC) AS minutes
             FROM (SELECT name, key, array_agg(minute) AS minutes
-                  FROM (SELECT {_FIRING} FROM {_firings(layout)} OFFSET 0) AS firing GROUP BY name, key) AS unsorted
+                  FROM (SELECT {_firing(layout)} FROM {_firings(layout)} OFFSET 0) AS firing
+                  GROUP BY name, key) AS unsorted
         ), shared AS (
             SELECT name FROM fired GROUP BY name HAVING count(*) > 1
         ), rival AS (
             -- Before schedule tracking, the row held the whole send. EXISTS spares the read where nothing can double.
-            SELECT {_FIRING}, CASE WHEN data->'options' IS NOT NULL OR data->'data' IS NOT NULL
+            SELECT {_firing(layout)}, CASE WHEN data->'options' IS NOT NULL OR data->'data' IS NOT NULL
                                    THEN {_payload("data->'data'", "data->'options'")} END AS payload
             FROM {_firings(layout)} AND EXISTS (TABLE shared) AND data->>'name' COLLATE "C" IN (TABLE shared) OFFSET 0
         ), unrecorded AS (
@@ -91,7 +109,7 @@ def _ask_history(question: Question) -> Ask:
             SELECT name, data, array_agg(key ORDER BY key) AS keys,
                    CASE WHEN bool_or(to_the_second) THEN 1 ELSE 60 END AS seconds
             FROM entry WHERE payload IS NOT NULL GROUP BY name, data, payload
-            HAVING sum(to_the_second::int) > 1 OR bool_and(sent_on IS NULL) AND {_firing_retention(layout)} < 60
+            HAVING sum(to_the_second::int) > 1 OR bool_and(sent_on IS NULL) AND {is_pruned_at_once}
         ), doubled AS (
             SELECT firing.name, array_agg(firing.key ORDER BY firing.key) AS keys, count(*) AS copies, minute AS at
             FROM rival AS firing LEFT JOIN entry ON entry.name = firing.name AND entry.key = firing.key
@@ -126,7 +144,8 @@ def _doubled(row: Row) -> DoubledTicks:
 def _ask(question: Question) -> Ask:
     layout, since = Layout(question.schema), bound(question.as_of(_HISTORY) - _LATE_FIRINGS)
     entries = f"""
-        SELECT name, key, cron, timezone, {layout.optional("schedule", "kind", "text")} AS kind,
+        SELECT name, {layout.schedule_key} AS key, {cron(layout)} AS cron, timezone,
+               {layout.optional("schedule", "kind", "text")} AS kind,
                {layout.optional("schedule", "last_job_id", "uuid")} IS NOT NULL AS has_sent,
                {_is_to_the_second(layout)} AS to_the_second, {epoch("created_on")} AS registered_at,
                {epoch("updated_on")} AS saved_at,
@@ -135,7 +154,8 @@ def _ask(question: Question) -> Ask:
     """
     latest = f"""
         SELECT name, key, (array_agg({epoch("minute")} ORDER BY minute DESC))[:2] AS minutes
-        FROM (SELECT {_FIRING} FROM {_firings(layout)} AND singleton_on >= timezone('UTC', {since})) AS firing
+        FROM (SELECT {_firing(layout)} FROM {_firings(layout)} AND singleton_on >= timezone('UTC', {since})
+              {f"AND archived_on >= {since}" * layout.has_archive}) AS firing
         GROUP BY 1, 2
     """
     scheduler = f"""
@@ -205,16 +225,17 @@ def waiting_ticks(layout: Layout, queues: str) -> str:
             " OR schedule.options->>'precision' = 'second' AND tick.created_on >= schedule.created_on\n"
             "  AND schedule.cron ~ '^ *[^ ]+( +[^ ]+){5} *$|^@secondly|SECOND'"
         )
+    entries = "*, ''::text AS key" if layout.has_archive else "*"
     first = f"SELECT timezone('UTC', min(created_on)) FROM {jobs} WHERE name = ANY ({queues}) AND {is_waiting}"
     # A full join is never a nested loop, which the planner would choose here: it expects almost no firings.
     return (
         "SELECT schedule.name AS queue, tick.id, schedule.key AS schedule, start_after AS sent_at,\n"
         "  coalesce(sent.minute, date_trunc('second', tick.created_on)) AS tick\n"
-        f"FROM (SELECT * FROM {layout.name_of('schedule')} WHERE name = ANY ({queues})) AS schedule "
+        f"FROM (SELECT {entries} FROM {layout.name_of('schedule')} WHERE name = ANY ({queues})) AS schedule "
         f"CROSS JOIN LATERAL (\n"
         f"  SELECT id, data, singleton_key, created_on, start_after FROM {jobs} WHERE name = schedule.name\n"
         f"  AND {is_waiting} AND start_after <= now() LIMIT {_WAITING_PER_SCHEDULE}) AS tick\n"
-        f"FULL JOIN (SELECT {_FIRING}, {sent}\n  FROM {_firings(layout)}\n"
+        f"FULL JOIN (SELECT {_firing(layout)}, {sent}\n  FROM {_firings(layout)}\n"
         f"  AND singleton_on >= ({first}) - interval '1 day') AS sent\n"
         "  ON sent.name = schedule.name AND sent.key = schedule.key\n"
         "  AND date_trunc('minute', sent_from) = date_trunc('minute', tick.created_on)\n"

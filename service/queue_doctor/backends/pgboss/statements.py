@@ -147,6 +147,9 @@ def _assignments(layout: Layout, action: Action) -> str:
     if action is Action.CANCEL:
         if layout.can_pause:
             return "state = 'cancelled', completed_on = now()"
+        if layout.has_archive:
+            # resume() leaves keep_until, and a waiting job that is past it is archived unrun.
+            return "state = 'cancelled', completed_on = now(), keep_until = greatest(keep_until, now() + '14 days')"
         # Before 12.40, resume() leaves keep_until, so it must outlast the time for which the job can be resumed.
         return (
             "state = 'cancelled', completed_on = now(), keep_until = CASE deletion_seconds WHEN 0 THEN 'infinity'\n"

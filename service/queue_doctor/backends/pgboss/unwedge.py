@@ -32,10 +32,12 @@ def command_for(layout: Layout, held: HeldKey) -> Command:
         f"SELECT max(priority) FILTER (WHERE {job.KEY} = {key})\n"
         f"  - min(priority) FILTER (WHERE {job.KEY} <> {key}) + 1 AS lead FROM {jobs} WHERE {waiting}"
     )
+    cure = "run a supervisor, which tells workers of the singleton and stately keys in use,"
+    if layout.has_archive:
+        cure = "send busy keys to a queue of their own,"
     return Command(
         step="Raise the priority of the jobs with other keys, and have workers fetch one job at a time. To keep it "
-        "from happening again, run a supervisor, which tells workers of the singleton and stately keys in use, "
-        f"{_UPGRADE}",
+        f"from happening again, {cure} {_UPGRADE}",
         sql=f"UPDATE {jobs} SET priority = priority + lead FROM ({lead}) AS gap\n"
         f"WHERE {waiting} AND {job.KEY} <> {key} AND lead > 0;",
     )
