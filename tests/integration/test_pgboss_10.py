@@ -163,3 +163,15 @@ def test_without_a_grant_on_the_archive_it_is_never_healthy(boss):
     report = boss.lab.diagnose()
     boss.lab.grant("pgboss")
     assert (report["status"], "archive" in report["summary"]) == ("unknown", True)
+
+
+def test_a_held_key_at_the_front_stops_the_other_keys_until_they_are_put_first(boss):
+    ids = boss.add("ledger", 2, lock="account", attempts=5) + boss.add("ledger", 1, lock="other")
+    boss.take("ledger", 1)
+    boss.sql("UPDATE job SET expire_in = '23 h'")
+    boss.backdate("ledger", "2h")
+    assert boss.take("ledger", 1) == []
+    [key] = boss.lab.call("diagnose", {"rule": "blocked-key"})["findings"]
+    assert "supervisor" not in json.dumps(key["recovery"])
+    boss.paste(key)
+    assert boss.take("ledger", 1) == ids[2:]
