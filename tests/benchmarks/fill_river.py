@@ -1,14 +1,14 @@
 """A week of River's jobs in 100 queues, written in bulk into the fixture's schema."""
 
 from tests.benchmarks.bulk import FAILURE, payload, without_indexes
-from tests.benchmarks.fill_declared import _STAYS_ALIVE, _plan
+from tests.benchmarks.fill_declared import _STAYS_ALIVE, plan
 from tests.benchmarks.meter import settle
 from tests.systems import river
 
 
 def fill(lab, jobs):
     river.install(lab, river.VERSIONS[-1], "public")
-    lab.sql(_plan(jobs))
+    lab.sql(plan(jobs))
     message = f"CASE fate WHEN 'storm' THEN 'HTTP 429 for request ' || n ELSE {FAILURE} END"
     with without_indexes(lab, "river_job"):
         lab.sql(f"""
