@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.benchmarks import fill_bullmq, fill_declared, fill_graphile, fill_pgboss, fill_table
+from tests.benchmarks import fill_bullmq, fill_declared, fill_graphile, fill_pgboss, fill_river, fill_table
 from tests.support.lab import LATEST
 
 
@@ -30,8 +30,10 @@ FILLED = {
     "BullMQ": Filled(fill_bullmq.fill, "bullmq.job", "return_value", True),
     "Procrastinate": Filled(fill_declared.procrastinate_jobs, "procrastinate_jobs", "args", True),
     "Oban": Filled(fill_declared.oban_jobs, "oban_jobs", "args", True),
+    "River": Filled(fill_river.fill, "river_job", "args", True),
     "pg-boss 12.27": _pgboss("12.27.0"),
     "pg-boss 11": _pgboss("11.1.2"),
+    "pg-boss 10": Filled(fill_pgboss.fill_with_archive, "pgboss.archive", "output", False, stuck_queue="queue-3"),
     "graphile-worker": Filled(fill_graphile.fill, fill_graphile.TABLE, "payload", False, "task-7", "task-11"),
     "A table with only its primary key": Filled(fill_table.with_primary_key, "jobs", "payload", False),
     "A table with a partial index": Filled(fill_table.with_partial_index, "jobs", "payload", False),

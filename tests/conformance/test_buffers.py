@@ -20,9 +20,11 @@ JOBS = 100_000
 CEILINGS = {
     "pg-boss 12.40": 1.2,
     "pg-boss 12.27": 1.8,
+    "pg-boss 10": 0.8,
     "BullMQ": 2.2,
     "Procrastinate": 5.3,
     "Oban": 0.6,
+    "River": 0.7,
     "graphile-worker": 3,
     "Queen": 0.5,
     "A table with only its primary key": 1.5,

@@ -92,7 +92,8 @@ def test_a_job_that_waits_for_a_failed_one_runs_once_that_is_retried(system):
     assert (system.work("orders"), seen(system)) == ([parent], [])
 
 
-@systems(rule="dead-letter-unattended")
+# In pg-boss 10 a letter does not name its original.
+@systems(rule="dead-letter-unattended", but=["pgboss-10.4.2"])
 def test_dead_letters_are_sent_back_one_at_a_time(system):
     ids = system.dead_letter("pay", 3)
     [box] = seen(system, f"dead-letter-unattended pay{system.dead_letter_suffix}")

@@ -24,7 +24,7 @@ def as_one_service(monkeypatch):
 
 
 def claim_pages(system, pages):
-    table = "job_common" if system.backend.name == "pgboss" else system.backend.job_table
+    table = getattr(system, "largest_table", system.backend.job_table)
     system.sql(f"ALTER TABLE {table} SET (autovacuum_enabled = false)")
     claim_size(system.lab, f"{system.schema}.{table}", pages=pages, rows=50)
 

@@ -15,8 +15,8 @@ from tests.systems import bullmq
 DRIFT, SIZES, PILEUP = "schema-drift", "oversized-payload", "cron-pileup"
 # Each function or catalog, and the rules of each system that cannot be checked without it.
 OWN_COSTS = {
-    "pg_index": {"pgboss": {DRIFT}, "bullmq": {DRIFT}, "graphile": {DRIFT}},
-    "pg_proc": {"pgboss": {DRIFT}, "bullmq": {DRIFT}, "graphile": {DRIFT}, "cortex": {DRIFT}},
+    "pg_index": {"pgboss": {DRIFT}, "bullmq": {DRIFT}, "graphile": {DRIFT}, "river": {DRIFT}},
+    "pg_proc": {"pgboss": {DRIFT}, "bullmq": {DRIFT}, "graphile": {DRIFT}, "cortex": {DRIFT}, "river": {DRIFT}},
     "pg_relation_size": {},
     "pg_column_size": {backend.name: {SIZES} for backend in BACKENDS if BulkyJobs in backend.sections}
     | {"graphile": {SIZES, PILEUP}},

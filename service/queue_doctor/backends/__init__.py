@@ -8,6 +8,17 @@ from queue_doctor.backends.oban import Oban
 from queue_doctor.backends.pgboss import PgBoss
 from queue_doctor.backends.procrastinate import Procrastinate
 from queue_doctor.backends.queen import Queen
+from queue_doctor.backends.river import River
 from queue_doctor.backends.table import HomeMade
 
-BACKENDS: tuple[Backend, ...] = (PgBoss(), Graphile(), BullMq(), Cortex(), Queen(), Procrastinate(), Oban(), HomeMade())
+BACKENDS: tuple[Backend, ...] = (
+    PgBoss(),
+    Graphile(),
+    BullMq(),
+    Cortex(),
+    Queen(),
+    Procrastinate(),
+    Oban(),
+    River(),
+    HomeMade(),
+)

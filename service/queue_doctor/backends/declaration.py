@@ -251,6 +251,8 @@ class System:
     """The FROM clause for its jobs, which calls the job's row `job`."""
     only: str = "true"
     """Which rows of that are jobs. The condition of each phase must say so too."""
+    sampled_source: Callable[[str], str] | None = None
+    """Where that is not a plain table: the same with a given TABLESAMPLE clause after each of its tables."""
     joins: Mapping[str, str] = field(default_factory=dict)
     """More of the FROM clause, by the alias that each part brings. A part is added only where its alias is used."""
     columns: Columns = field(default_factory=Columns)

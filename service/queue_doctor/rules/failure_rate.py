@@ -76,7 +76,7 @@ def failure_rate(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Blind
     A queue, and each of its tasks, is held against its own [usual](signs.md). The evidence gives the `kind`:
 
     - `nothing_succeeds`: since the last success, five jobs have failed over `notDrainingAfterSeconds` or more. Three
-      are enough where failures are rare.
+      are enough where failures are rare. So are `stormMinFailures` that came together and have been retrying that long.
     - `risen`: in some stretch of the window, `stormMinFailureShare` of the jobs failed: `unusualFactor` times the
       usual, and more than chance or an ordinary day's worst hour explains. From `stormMinFailures` jobs, 3% is enough.
       With no usual, half of them must fail. It takes five jobs, or ten if it has ended, or `stormMinFailures` if it was
@@ -140,11 +140,14 @@ def _nothing_succeeds(snapshot: Snapshot, series: Series, failing: Sequence[Fail
         return None
     last_at, span = max(each.last_failed_at for each in own), times[-1] - times[0]
     is_brief = span < series.thresholds.not_draining_after_seconds
-    if (
-        is_brief
-        or sum(after - before >= 30 for before, after in pairwise(times)) < 2
-        or (usual and (usual.failed_share or 0) ** len(times) > 1e-4)
-    ):
+    is_burst = is_brief or sum(after - before >= 30 for before, after in pairwise(times)) < 2
+    # A burst is a storm, until backoff has spread its retries so far that no minute holds many.
+    goes_on = (
+        min(len(added), sum(each.count - each.failed_for_good for each in own)) >= series.thresholds.storm_min_failures
+        and last_at.timestamp() - times[-1] >= series.thresholds.not_draining_after_seconds
+        and not (usual and (usual.restarts_per_job or 0) >= 1)
+    )
+    if (is_burst and not goes_on) or (usual and (usual.failed_share or 0) ** len(times) > 1e-4):
         return None
     jobs = (
         len(times)

@@ -3,8 +3,9 @@
 from tests.accuracy.systems.bullmq import BullMq
 from tests.accuracy.systems.graphile import Graphile
 from tests.accuracy.systems.oban import Oban
-from tests.accuracy.systems.pgboss import PgBoss
+from tests.accuracy.systems.pgboss import PgBoss, PgBoss10
 from tests.accuracy.systems.procrastinate import Procrastinate
+from tests.accuracy.systems.river import River
 from tests.accuracy.systems.table import Table
 
 SYSTEMS = {
@@ -14,4 +15,6 @@ SYSTEMS = {
     "procrastinate": Procrastinate,
     "graphile": Graphile,
     "table": Table,
+    "pgboss-10": PgBoss10,
+    "river": River,
 }

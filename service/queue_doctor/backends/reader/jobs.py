@@ -153,8 +153,10 @@ class _Branch:
         mentions = listed + condition
         joins = "".join(f"\n{join}" for alias, join in self._system.joins.items() if f"{alias}." in _aliases(mentions))
         sample = f" TABLESAMPLE SYSTEM ({100 * share!r}) REPEATABLE (0)" if share < 1 else ""
+        sampled = self._system.sampled_source if self._source == self._system.source else None
+        source = sampled(sample) if sampled else self._source + sample
         limit = f" ORDER BY {self._order} DESC LIMIT {latest}" if latest and self._order else ""
-        return f"(SELECT {listed}\nFROM {self._source}{sample}{joins}\nWHERE {condition}{limit})"
+        return f"(SELECT {listed}\nFROM {source}{joins}\nWHERE {condition}{limit})"
 
     def _test(self, phase: Phase) -> str:
         rows, since = self._rows[phase], self._since[phase]

@@ -239,6 +239,9 @@ async def read_job(
         return Document(text, row.get(f"{name}_characters") or 0, why)
 
     # A job that is in two sources, as after an archiving that lost a race, counts in the first.
+    own = (row for row in rows if row["source"] == rows[0]["source"])
+    # An id can be used again once its job has been archived, and then means the newer job.
+    newest = {row["queue"]: row for row in sorted(own, key=lambda row: float(row.get("created_at") or 0))}
     return [
         JobRecord(
             job=page.job_of(row),
@@ -248,7 +251,7 @@ async def read_job(
             **{name: document(row, name) for name in _DOCUMENTS},
         )
         for row in rows
-        if row["source"] == rows[0]["source"]
+        if row is newest.get(row["queue"])
     ]
 
 
