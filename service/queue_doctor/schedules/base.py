@@ -25,6 +25,14 @@ class UnjudgeableScheduleError(Exception):
 
 
 class Timetable(ABC):
+    @abstractmethod
+    def at_or_before(self, moment: datetime) -> datetime | None: ...
+
+    @abstractmethod
+    def after(self, moment: datetime) -> datetime | None: ...
+
+
+class ZonedTimetable(Timetable):
     """A tick in the hour that spring skips never happens. In the hour that autumn repeats, only the first
     is owed: some library versions fire the second too, and we must not expect it of the others."""
 

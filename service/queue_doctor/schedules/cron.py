@@ -11,7 +11,7 @@ from datetime import datetime, timedelta, timezone, tzinfo
 
 from croniter import CroniterBadDateError, CroniterError, croniter
 
-from queue_doctor.schedules.base import SECOND, InvalidScheduleError, Timetable, UnjudgeableScheduleError
+from queue_doctor.schedules.base import SECOND, InvalidScheduleError, UnjudgeableScheduleError, ZonedTimetable
 from queue_doctor.text import prose
 
 _ALIASES = {
@@ -44,7 +44,7 @@ _MONTH = _Field("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec
 _FIELDS = (_SECONDS, _Field("minute", 0, 59), _Field("hour", 0, 23), _DAY, _MONTH, _WEEKDAY)
 
 
-class Cron(Timetable):
+class Cron(ZonedTimetable):
     def __init__(self, expression: str, zone: tzinfo) -> None:
         super().__init__(zone)
         typed = _ALIASES.get(expression, expression).lower().split()

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from dateutil.rrule import rrulestr
 
-from queue_doctor.schedules.base import InvalidScheduleError, Timetable, UnjudgeableScheduleError, find_zone
+from queue_doctor.schedules.base import InvalidScheduleError, UnjudgeableScheduleError, ZonedTimetable, find_zone
 
 _DEFAULT_START = "19700101T000000"
 _PERIOD_SECONDS = {"SECONDLY": 1, "MINUTELY": 60, "HOURLY": 3600, "DAILY": 86400, "WEEKLY": 604800}
@@ -16,7 +16,7 @@ _LINE = re.compile(r"([a-z]+)((?:;[^:]*)?):(.*)", re.I)
 _MOST_STEPS = 100_000
 
 
-class Recurrence(Timetable):
+class Recurrence(ZonedTimetable):
     def __init__(self, expression: str, zone: tzinfo) -> None:
         lines = _lines(expression)
         rule = next((value for name, _, value in lines if name == "RRULE"), "")
