@@ -14,19 +14,26 @@ SCHEDULED, READY, BLOCKED, CLAIMED, FAILED, TICKS = (
     f"solid_queue_{name}_executions" for name in ("scheduled", "ready", "blocked", "claimed", "failed", "recurring")
 )
 
-# A job's own arguments come before Active Job's counters, and may have the same names.
+
+def _after(field: str) -> str:
+    """What follows the name of one of Active Job's fields. The job's own arguments come first, and may have it too."""
+    return f"""ltrim(reverse(split_part(reverse(job.arguments), reverse('"{field}":'), 1)))"""
+
+
+# This spares most jobs the rest.
 _IS_FIRST_RUN = """job.arguments LIKE '%"executions":0,"exception_executions":{}%'"""
-_RUNS = regex(r'^.*"executions": ?(\d{1,9})')
-EARLIER_RUNS = f"CASE WHEN {_IS_FIRST_RUN} THEN 0\n  ELSE coalesce(substring(job.arguments FROM {_RUNS})::int, 0) END"
-_IS_RETRY = regex(r'"exception_executions": ?\{"|^(?!.*"resumptions").*"executions": ?[1-9](?!.*"executions")')
-IS_RETRY = f"(NOT {_IS_FIRST_RUN} AND job.arguments ~ {_IS_RETRY})"
+_RUNS = f"coalesce(substring({_after('executions')} FROM '^[0-9]{{1,9}}')::int, 0)"
+EARLIER_RUNS = f"CASE WHEN {_IS_FIRST_RUN} THEN 0\n  ELSE {_RUNS} END"
+IS_RETRY = (
+    f"(NOT {_IS_FIRST_RUN} AND {_RUNS} > 0\n"
+    """  AND NOT job.arguments LIKE '%"exception_executions":{}%"resumptions":%')"""
+)
 """A job that only goes on from where a deploy interrupted it has no failure behind it."""
 
-_RULES = regex(r'^.*"exception_executions": ?\{([^}]+)')
-_PUNCTUATION = regex(r'"\[|\]": ?\d+')
+_COUNTS = regex(r'^\{|"\[|\]": ?\d+')
 RETRIED_ERROR = (
-    f"coalesce(regexp_replace(substring(job.arguments FROM {_RULES}),\n"
-    f"  {_PUNCTUATION}, '', 'g'), 'An error') || ' (retried, so no message is stored)'"
+    f"coalesce(nullif(regexp_replace(substring({_after('exception_executions')} FROM '^[{{][^}}]*'),\n"
+    f"  {_COUNTS}, '', 'g'), ''), 'An error') || ' (retried, so no message is stored)'"
 )
 """The classes that are named by the `retry_on` rules which caught its errors."""
 
@@ -43,11 +50,12 @@ def _hash(depth: int) -> str:
     return r'\{(?:[^{}"]|"(?:[^"\\]|\\.)*"' + (f"|{_hash(depth - 1)}" if depth > 1 else "") + r")*\}"
 
 
-PAYLOAD = "coalesce({}, {}, to_json(job.arguments)::text)".format(
-    *(
-        f"""substring(job.arguments FROM {regex(f'"arguments": ?{form}, ?"executions"')})"""
-        for form in (rf"\[({_hash(3)})\]", r"(\[.*\])")
-    )
+_LONE_HASH = regex(rf"^\[{_hash(3)}\]$")
+PAYLOAD = (
+    f"(SELECT CASE WHEN list ~ {_LONE_HASH} THEN btrim(list, '[]')\n"
+    "  WHEN list LIKE '[%]' THEN list ELSE to_json(job.arguments)::text END\n"
+    """  FROM left(job.arguments, -12 - strpos(reverse(job.arguments), reverse('"executions":'))) AS head,\n"""
+    """  btrim(substr(head, 12 + strpos(head, '"arguments":')), ', ') AS list)"""
 )
 """The job's arguments. A lone hash is unwrapped, so that its fields can tell the jobs apart."""
 
