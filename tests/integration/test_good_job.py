@@ -62,7 +62,7 @@ def test_version_3_with_zoned_times_is_read_and_recovered_and_an_older_one_is_re
 
 
 def test_jobs_that_a_limit_puts_off_or_that_are_meant_to_be_dropped_have_not_failed(system):
-    system.record("api", [Run(4000 + n * 20_000) for n in range(8)])
+    system.record("api", [Run(4000 + n * 20_000, ran=0.01) for n in range(8)])
     ids = system.add("api", 22)
     system.take("api")
     system.sql("UPDATE good_jobs SET executions_count = 9 WHERE id = ANY (%s)", ids)

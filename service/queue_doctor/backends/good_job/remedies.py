@@ -42,8 +42,8 @@ def commands(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
             avoid = "Do not rely on a pause unless enable_pauses is on: workers ignore it by default."
             return [Command(code=ruby("GoodJob.pause(queue: {})", queue), avoid=(avoid,))]
         case do.ResumeQueue(queue):
-            step = "If not, resume it. GoodJob.paused shows whether a job_class or a label is paused instead."
-            return [Command(step=step, code=ruby("GoodJob.unpause(queue: {})", queue))]
+            avoid = "Do not stop at unpausing the queue: GoodJob.paused also lists paused classes and labels."
+            return [Command(code=ruby("GoodJob.unpause(queue: {})", queue), avoid=(avoid,))]
         case do.RestoreConsumer():
             step = "Run `good_job start` with a --queues, or a GOOD_JOB_QUEUES, that covers this name."
             return [Command(step=step)]

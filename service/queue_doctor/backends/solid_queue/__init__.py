@@ -163,7 +163,7 @@ class SolidQueue(Backend):
             },
             capabilities=[heartbeats(are_readable=True)],
             finished_pages=schema.tables[t.JOBS].pages,
-            forgets_starts=True,
+            may_clear_starts=True,
             queues=f"""
                 SELECT name, pause.created_at IS NOT NULL AS is_paused, {epoch("pause.created_at")} AS paused_at,
                        {tables.is_served("name")} AS has_consumer
