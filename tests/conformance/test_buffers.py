@@ -25,6 +25,8 @@ CEILINGS = {
     "Oban": 0.6,
     "graphile-worker": 3,
     "Queen": 0.5,
+    "Solid Queue": 1.8,
+    "GoodJob": 0.4,
 }
 LOGS = {"Queen": Filled(queen.fill_in_bulk, "queen.log_segments", "blob", has_indexes=True)}
 

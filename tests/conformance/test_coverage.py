@@ -28,6 +28,9 @@ OWN_SCENES = {
     # It stores no errors, so this shows that the rule stays quiet.
     "procrastinate": {"unknown-handler": "traps.a_task_that_no_worker_has_is_named_only_where_errors_are_stored"},
     "table": {"mapping-mismatch": "table.rows_in_no_state_are_reported_with_their_values"},
+    "solid_queue": {"maintenance-stalled": "solid_queue.overdue_scheduled_jobs_are_blamed_on_the_dispatcher"},
+    # A cron entry that has never fired leaves no trace.
+    "good_job": {"missed-schedule": "good_job.cron_entries_are_judged_by_their_past_ticks"},
     # No other system claims these, but for pg-boss's retention-loss, which counts jobs.
     "queen": {
         "maintenance-mode": "queen_recovery.leaving_maintenance_mode_clears_the_finding",

@@ -55,7 +55,7 @@ def test_a_producer_that_stopped_is_told_from_one_that_is_between_two_jobs(syste
     assert seen(system) == []
 
 
-@systems(rule="run-time-changed", but=[*OLDER, *FORGETFUL])
+@systems("start_times", rule="run-time-changed", but=[*OLDER, *FORGETFUL])
 def test_jobs_that_became_slow_or_instant_are_told_from_those_that_always_were(system):
     for queue, before, now in (("slower", 3, 60), ("faster", 30, 0.01), ("steady", 60, 70)):
         system.record(queue, past(ran=before) + lately(8, 100, ran=now))
@@ -80,6 +80,9 @@ def test_a_job_that_has_run_far_longer_than_usual_is_taken_back_once(system, tmp
     system.run_for("quick", "1 min")
     [long] = seen(system, "run-time-changed quick", **settings)
     usually = "2s" if "completions" in system.abilities else "at most 2s"
+    if "completions" in system.abilities and "start_times" not in system.abilities:
+        # It goes by the time from a job's arrival to its finish, which is rounded up.
+        usually = "at most 3s"
     assert long["summary"] == f"Job {hung} of quick has run for 1h 10m, usually {usually}."
     assert evidence(long, "kind", "jobs", "sampleJobIds") == ("still_running", 1, [str(hung)])
     assert (str(long["proof"][0]["id"]), len(long["proof"])) == (str(hung), 2)

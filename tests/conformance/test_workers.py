@@ -107,7 +107,7 @@ def test_a_key_behind_a_dead_worker_is_freed_in_order(system):
     assert system.states("ledger") == {"running": 1, "waiting": 2}
 
 
-@systems(rule="maintenance-stalled", but=["cortex"])
+@systems(rule="maintenance-stalled", but=["cortex", "solid_queue"])
 def test_a_sweep_that_has_stopped_is_reported_until_it_runs_again(lab, system):
     system.add("slow", attempts=5)
     system.die_with("slow", 1, "5h")
@@ -120,7 +120,7 @@ def test_a_sweep_that_has_stopped_is_reported_until_it_runs_again(lab, system):
     assert lab.call("diagnose", {"rule": "maintenance-stalled"})["findings"] == []
 
 
-@systems(rule="missed-schedule")
+@systems(rule="missed-schedule", but=["good_job"])
 def test_a_schedule_that_never_fired_is_named(system):
     system.miss_schedule("report")
     [missed] = seen(system, "missed-schedule report")

@@ -27,6 +27,10 @@ ERRORS = {
     "oban": "oban_jobs SET errors = jsonb_set(errors, '{{0,error}}', to_jsonb({0})), "
     "args = jsonb_build_object('text', {0}) WHERE id::text = %s",
     "table": "jobs SET last_error = {0}, payload = to_jsonb({0}), worker = left({0}, 100) WHERE id::text = %s",
+    "solid_queue": "solid_queue_failed_executions SET "
+    "error = json_build_object('exception_class', 'E', 'message', {0}) WHERE job_id::text = %s",
+    "good_job": "good_jobs SET error = {0}, serialized_params = jsonb_build_object('arguments', ARRAY[{0}]) "
+    "WHERE id::text = %s",
 }
 # BullMQ and the Cortex bus cannot be installed in LATIN1.
 CASES = [*((name, "SQL_ASCII") for name in ERRORS), ("pgboss", "LATIN1"), ("pgboss", "UTF8"), ("oban", "UTF8")]

@@ -15,8 +15,8 @@ class Schedule:
     expression: str
     zone: str
     registered_at: datetime | None
-    """None only with `next_due_at` or `is_finished`."""
-    kind: Literal["cron", "rrule", "every"] = "cron"
+    """None only with `next_due_at`, `is_finished` or `why_unknown`."""
+    kind: Literal["cron", "rrule", "every", "fugit"] = "cron"
     to_the_second: bool = False
     """Otherwise it fires at most once a minute, and firings are known only by their minute."""
     saved_at: datetime | None = None
@@ -33,6 +33,10 @@ class Schedule:
     previous_fired_at: datetime | None = None
     back_to_back: Sequence[datetime] = ()
     """Recent minutes in which it fired, having fired in the minute before too."""
+    past_ticks: tuple[datetime, ...] = ()
+    """The latest ticks of its present expression, newest first, where its zone must be worked out from them."""
+    why_unknown: str | None = None
+    """A sentence, if the record cannot show whether it is on time."""
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,12 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
     typical_runs = [run for each in base.values() if (run := typical_run(each))]
     is_timed = _total(base.values(), attrgetter("timed")) >= _FEWEST_JOBS
     longest_runs = sorted(filter(None, (max(each.longest_run for each in day) for day in days)))
+    # Where no start is kept, a job's wait runs up to its finish, so it ran for no longer. Waits are in whole seconds.
+    untimed = [
+        1 + run.waited
+        for run in runs
+        if run.ran is None and run.waited is not None and not run.has_failed and hour_of(run.finished_at) in base
+    ]
     arrivals = [each.arrived for each in base.values()]
     lows = [min(each.arrived for each in window) for window in past.windows(DAY, before=2)]
     weekly_lows = [min(each.arrived for each in window) for window in past.windows(WEEK, before=2)]
@@ -102,7 +108,7 @@ def usual_in(record: Mapping[int, Hour], hour: int, runs: Sequence[Run] = ()) ->
         # In a record of several days, a run that was long on only one may have been a fault.
         longest_run=max(longest_runs[-2 if longest_runs[3:] else -1], past.weekly(attrgetter("longest_run")))
         if longest_runs and (is_timed or longest_runs[1:])
-        else None,
+        else (max(untimed) if len(untimed) >= _FEWEST_JOBS else None),
         failed_share=_share(days, attrgetter("failed"), _finished) if completed else None,
         worst_failed_share=on_a_bad_day(lambda each: each.failed / max(_FEWEST_FOR_A_SHARE, _finished(each))),
         most_failed_per_hour=on_a_bad_day(attrgetter("failed")),

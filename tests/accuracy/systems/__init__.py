@@ -1,9 +1,19 @@
 """Each queue system's way of writing a staged scene into its real schema."""
 
 from tests.accuracy.systems.bullmq import BullMq
+from tests.accuracy.systems.good_job import GoodJob
 from tests.accuracy.systems.graphile import Graphile
 from tests.accuracy.systems.oban import Oban
 from tests.accuracy.systems.pgboss import PgBoss
 from tests.accuracy.systems.procrastinate import Procrastinate
+from tests.accuracy.systems.solid_queue import SolidQueue
 
-SYSTEMS = {"pgboss": PgBoss, "bullmq": BullMq, "oban": Oban, "procrastinate": Procrastinate, "graphile": Graphile}
+SYSTEMS = {
+    "pgboss": PgBoss,
+    "bullmq": BullMq,
+    "oban": Oban,
+    "procrastinate": Procrastinate,
+    "graphile": Graphile,
+    "solid_queue": SolidQueue,
+    "good_job": GoodJob,
+}

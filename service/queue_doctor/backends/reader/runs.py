@@ -41,8 +41,13 @@ def was_run(system: System) -> str:
     return "started_at IS NOT NULL" if keeps_starts else "true"
 
 
+def _is_timed(system: System) -> bool:
+    """Whether a finished job's wait and run time come from its start. If not, it has only `waited_seconds`."""
+    return bool(system.columns.started_at) and not (system.may_clear_starts and system.columns.waited_seconds)
+
+
 def _dates(system: System) -> str:
-    return f"created_at arrived_at {'started_at' if system.columns.started_at else 'waited_seconds'}"
+    return f"created_at arrived_at {'started_at' if _is_timed(system) else 'waited_seconds'}"
 
 
 def _columns(system: System) -> str:
@@ -60,7 +65,7 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
     if system.dates_are_looked_up:
         is_counted, last_at = "true", "NULL::float8"
     wait, ran = "waited_seconds", "NULL::float8"
-    if system.columns.started_at:
+    if _is_timed(system):
         wait, ran = seconds_between("arrived_at", "started_at"), seconds_between("started_at", "finished_at")
     packed = f"""concat(round({epoch("finished_at")} * 1000), ',',
         round({seconds_between("CASE WHEN attempts > 1 THEN created_at ELSE arrived_at END", "finished_at")}), ',',

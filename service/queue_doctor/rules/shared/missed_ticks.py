@@ -46,10 +46,12 @@ def scheduler_is_down(schedules: Schedules, now: datetime) -> bool:
 def judge(schedule: Schedule, schedules: Schedules, now: datetime) -> Punctuality:
     if schedule.is_finished:
         return Punctuality(schedule, State.FINISHED)
+    if schedule.why_unknown:
+        return Punctuality(schedule, State.UNKNOWN, schedule.why_unknown, unknown_for_good=True)
     if schedule.next_due_at:
         return _judge_by_stored_tick(schedule, schedule.next_due_at, now)
     try:
-        ticks = timetable(schedule.kind, schedule.expression, schedule.zone)
+        ticks = timetable(schedule.kind, schedule.expression, schedule.zone, schedule.past_ticks)
         verdict = _judge(schedule, schedules, ticks, ticks.at_or_before(now - FIRING_GRACE))
         return replace(verdict, last_expected_at=ticks.at_or_before(now), next_expected_at=ticks.after(now))
     except InvalidScheduleError as error:
