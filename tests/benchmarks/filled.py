@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.benchmarks import fill_bullmq, fill_declared, fill_graphile, fill_pgboss, fill_river, fill_table
+from tests.benchmarks import (
+    fill_bullmq,
+    fill_declared,
+    fill_good_job,
+    fill_graphile,
+    fill_pgboss,
+    fill_river,
+    fill_solid_queue,
+    fill_table,
+)
 from tests.support.lab import LATEST
 
 
@@ -31,6 +40,8 @@ FILLED = {
     "Procrastinate": Filled(fill_declared.procrastinate_jobs, "procrastinate_jobs", "args", True),
     "Oban": Filled(fill_declared.oban_jobs, "oban_jobs", "args", True),
     "River": Filled(fill_river.fill, "river_job", "args", True),
+    "Solid Queue": Filled(fill_solid_queue.fill, "solid_queue_jobs", "arguments", True),
+    "GoodJob": Filled(fill_good_job.fill, "good_jobs", "serialized_params", True),
     "pg-boss 12.27": _pgboss("12.27.0"),
     "pg-boss 11": _pgboss("11.1.2"),
     "pg-boss 10": Filled(fill_pgboss.fill_with_archive, "pgboss.archive", "output", False, stuck_queue="queue-3"),

@@ -29,6 +29,8 @@ CEILINGS = {
     "Queen": 0.5,
     "A table with only its primary key": 1.5,
     "A table with the index that check prints": 1,
+    "Solid Queue": 1.8,
+    "GoodJob": 0.4,
 }
 LOGS = {"Queen": Filled(queen.fill_in_bulk, "queen.log_segments", "blob", has_indexes=True)}
 

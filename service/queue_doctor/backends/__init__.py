@@ -3,12 +3,14 @@
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.bullmq import BullMq
 from queue_doctor.backends.cortex import Cortex
+from queue_doctor.backends.good_job import GoodJob
 from queue_doctor.backends.graphile import Graphile
 from queue_doctor.backends.oban import Oban
 from queue_doctor.backends.pgboss import PgBoss
 from queue_doctor.backends.procrastinate import Procrastinate
 from queue_doctor.backends.queen import Queen
 from queue_doctor.backends.river import River
+from queue_doctor.backends.solid_queue import SolidQueue
 from queue_doctor.backends.table import HomeMade
 
 BACKENDS: tuple[Backend, ...] = (
@@ -20,5 +22,7 @@ BACKENDS: tuple[Backend, ...] = (
     Procrastinate(),
     Oban(),
     River(),
+    SolidQueue(),
+    GoodJob(),
     HomeMade(),
 )

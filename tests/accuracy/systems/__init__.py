@@ -1,11 +1,13 @@
 """Each queue system's way of writing a staged scene into its real schema."""
 
 from tests.accuracy.systems.bullmq import BullMq
+from tests.accuracy.systems.good_job import GoodJob
 from tests.accuracy.systems.graphile import Graphile
 from tests.accuracy.systems.oban import Oban
 from tests.accuracy.systems.pgboss import PgBoss, PgBoss10
 from tests.accuracy.systems.procrastinate import Procrastinate
 from tests.accuracy.systems.river import River
+from tests.accuracy.systems.solid_queue import SolidQueue
 from tests.accuracy.systems.table import Table
 
 SYSTEMS = {
@@ -17,4 +19,6 @@ SYSTEMS = {
     "table": Table,
     "pgboss-10": PgBoss10,
     "river": River,
+    "solid_queue": SolidQueue,
+    "good_job": GoodJob,
 }
