@@ -168,6 +168,18 @@ def test_an_entrypoint_is_not_excused_by_a_backlog_that_has_a_limit_of_its_own(l
     assert (findings["queue-not-draining", "unserved"], ("crowded-out", "bulk") in findings) == ("warning", False)
 
 
+def test_an_entrypoint_that_full_workers_have_overtaken_is_told_from_one_that_is_next(lab, app):
+    app.shift(app.add("unserved"), "30 min")
+    app.shift(app.add("video"), "25 min")
+    app.shift(app.add("next") + app.add("video"), "20 min")
+    app.take("video", 1)
+    alarms = [each for each in lab.diagnose()["findings"] if each["severity"] != "info"]
+    assert {(each["rule"], *each["queues"]) for each in alarms} == {
+        ("unknown-handler", "unserved"),
+        ("queue-not-draining", "unserved"),
+    }
+
+
 def test_an_edited_schedule_is_told_from_one_that_was_removed_and_from_a_long_run(lab, app):
     app.schedule("edited", "0 * * * *", "3 days")
     app.schedule("edited", "30 * * * *", "0")

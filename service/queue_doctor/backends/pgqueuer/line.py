@@ -1,7 +1,7 @@
 """Tells an entrypoint that waits its turn behind another from one that no worker serves.
 
 A worker takes all of its entrypoints' jobs in one order, by priority and then by id. By default it takes all that are
-due, so an entrypoint is held up only where a backlog stands ahead of it in workers that are full.
+due, so an entrypoint is held up only by workers that are full, which shows as jobs that wait beside running ones.
 """
 
 from dataclasses import replace
@@ -25,36 +25,34 @@ def _ask(tables: Tables, question: Question) -> Ask | None:
     # A job with a slot runs under its entrypoint's own limit, which leaves the worker free for others.
     fills_a_worker = "job.status = 'picked'" + f" AND {IS_ALIVE}" * tables.is_current
     fills_a_worker += " AND job.slot IS NULL" * tables.jobs_have("slot")
+    # A retry keeps its place, so one that has only just come due would seem to have been overtaken.
+    has_waited = f"status = 'queued' AND execute_after < {bound(question.plan.now - question.plan.short_wait)}"
     select = f"""
-        SELECT entrypoint AS queue, min({_PLACE}) FILTER (WHERE status = 'queued') AS first_due,
+        SELECT entrypoint AS queue, min({_PLACE}) FILTER (WHERE {has_waited}) AS first_due,
                max({_PLACE}) FILTER (WHERE {fills_a_worker}) AS furthest_taken
-        FROM {tables.jobs} AS job WHERE entrypoint = ANY ({bound(behind)}) AND execute_after <= now() GROUP BY 1
+        FROM {tables.jobs} AS job WHERE entrypoint = ANY ({bound(behind)}) GROUP BY 1
     """
     return Ask({"places": select})
 
 
 def _parse(question: Question, answers: Answers) -> Sections:
     backlogs = question.found[Backlogs]
-    places = {row["queue"]: row for row in answers["places"] if row["first_due"]}
-
-    def ahead_of(own: QueueBacklog) -> QueueBacklog | None:
-        for other in backlogs.entries if own.queue in places and not own.running else ():
-            row = places.get(other.queue)
-            reached = row and row["furthest_taken"] and max(row["first_due"], row["furthest_taken"])
-            if reached and reached < places[own.queue]["first_due"]:
-                return other
-        return None
-
-    waits_for = {each.queue: other for each in backlogs.entries if (other := ahead_of(each))}
-    if not waits_for:
+    first_due = {row["queue"]: row["first_due"] for row in answers["places"]}
+    served = {row["queue"]: row["furthest_taken"] for row in answers["places"] if row["furthest_taken"]}
+    idle = [each for each in backlogs.entries if first_due.get(each.queue) and not each.running]
+    in_line = {each.queue for each in idle if served and max(served.values()) < first_due[each.queue]}
+    if not in_line:
         return {Backlogs: backlogs}
-    entries = [
-        replace(each, last_taken_at=waits_for[each.queue].last_taken_at, taken_no_later_than=None)
-        if each.queue in waits_for
-        else replace(each, is_passed_over=each.queue in places and not each.running)
-        for each in backlogs.entries
-    ]
-    return {Backlogs: replace(backlogs, entries=entries, shares_workers=True)}
+    takes = (each.last_taken_at for each in backlogs.entries if each.queue in served and each.last_taken_at)
+    line_moved_at = max(takes, default=None)
+
+    def placed(backlog: QueueBacklog) -> QueueBacklog:
+        if backlog.queue not in in_line:
+            return replace(backlog, is_passed_over=backlog in idle and not backlog.last_taken_at)
+        last_taken_at = max(filter(None, (backlog.last_taken_at, line_moved_at)), default=None)
+        return replace(backlog, last_taken_at=last_taken_at, taken_no_later_than=None)
+
+    return {Backlogs: replace(backlogs, entries=[placed(each) for each in backlogs.entries], shares_workers=True)}
 
 
 def fact(tables: Tables) -> Fact:
