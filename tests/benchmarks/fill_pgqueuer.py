@@ -1,21 +1,21 @@
 """A week of PgQueuer's jobs in 100 entrypoints, written in bulk into a schema that the library made."""
 
 from tests.benchmarks.bulk import FAILURE, payload, without_indexes
-from tests.benchmarks.fill_declared import _STAYS_ALIVE, _plan
+from tests.benchmarks.fill_declared import plan
 from tests.benchmarks.meter import settle
 from tests.systems import pgqueuer
 
 
 def fill(lab, jobs):
-    """The storm's entrypoint holds its failed jobs, and the others delete theirs."""
+    """The storm's entrypoint holds its failed jobs, and the others delete theirs. Live heartbeats are dated ahead."""
     pgqueuer.install(lab, pgqueuer.VERSIONS[-1], "public")
-    lab.sql(_plan(jobs))
+    lab.sql(plan(jobs))
     lab.sql(f"""
         INSERT INTO pgqueuer (id, entrypoint, priority, payload, status, created, execute_after, updated, heartbeat,
                               queue_manager_id)
         SELECT n, queue, 0, convert_to({payload("text")}, 'UTF8'), status::pgqueuer_status, added, at,
                added + interval '1s' * CASE status WHEN 'queued' THEN 0 WHEN 'picked' THEN 1 ELSE 2 END,
-               CASE fate WHEN 'running' THEN {_STAYS_ALIVE} ELSE added END,
+               CASE fate WHEN 'running' THEN now() + interval '1 day' ELSE added END,
                CASE status WHEN 'picked' THEN md5(fate)::uuid END
         FROM plan, LATERAL (
             SELECT CASE fate WHEN 'waiting' THEN 'queued' WHEN 'storm' THEN 'failed' ELSE 'picked' END AS status,
