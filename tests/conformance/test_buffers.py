@@ -23,6 +23,7 @@ CEILINGS = {
     "BullMQ": 2.2,
     "Procrastinate": 5.3,
     "Oban": 0.6,
+    "PgQueuer": 6,
     "graphile-worker": 3,
     "Queen": 0.5,
     "A table with only its primary key": 1.5,

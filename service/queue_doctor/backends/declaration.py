@@ -28,7 +28,8 @@ class Phase(StrEnum):
     FAILED = "failed"
     """Failed for good."""
     DELETED = "deleted"
-    """Failed for good and then deleted, so that only a log shows them."""
+    """Failed for good and then deleted, so that only a log shows them. With a `Rows.source`, that log is as full as
+    the record of completed jobs, and they count wherever failed jobs do."""
     COMPLETED = "completed"
     CANCELLED = "cancelled"
     STRAY = "stray"
@@ -271,6 +272,8 @@ class System:
     helpful_index: HelpfulIndex | None = None
     dates_are_looked_up: bool = False
     """Whether a job's times are in another table. The reader then dates only the first job of a group, by its id."""
+    finished_jobs_are_logged: bool = False
+    """Whether a finished job is a row of a log with no index by queue, and its earlier times take a look-up."""
 
     queues: str | None = None
     """A SELECT with a row for each queue, and a column for each field of `Queue` that it knows, with times in seconds.
@@ -308,6 +311,8 @@ class System:
     why_no_payload: str | None = None
     payload_is_unchecked: bool = False
     """True for a column of type json, which stores escapes that jsonb refuses and that its own operators fail on."""
+    payload_is_bytes: bool = False
+    """True for a column of type bytea, in which SQL can find no fields. `read_payload` must make JSON of it."""
     read_payload: Callable[[str], str] = str
     read_headline: Callable[[str], Mapping[str, str] | None] = lambda _json: None
     throughput_notes: Sequence[str] = (
@@ -329,4 +334,15 @@ class System:
     @property
     def most_dated_jobs(self) -> int:
         """How many finished jobs one read may take the times of."""
-        return 20_000 if self.dates_are_looked_up else 200_000
+        return 20_000 if self.dates_are_looked_up or self.finished_jobs_are_logged else 200_000
+
+    @property
+    def failed_phases(self) -> tuple[Phase, ...]:
+        """The phases whose jobs count as failed for good."""
+        deleted = self.rows.get(Phase.DELETED)
+        return (Phase.FAILED, Phase.DELETED) if deleted and deleted.source else (Phase.FAILED,)
+
+    @property
+    def unpacked_bytes(self) -> str:
+        """The SQL for the size of `payload` as a worker gets it."""
+        return "octet_length(payload)" if self.payload_is_bytes else "octet_length(payload::text)"

@@ -46,6 +46,9 @@ class Schedules(Section):
     one_bad_schedule_stops_all: bool = False
     has_scheduler: bool = True
     """False where each queue's own workers fire its schedules. `last_pass_at` then means nothing."""
+    run_in_their_own_processes: bool = False
+    """Without a scheduler: whether each runs, and makes no job, in the processes whose code has it. Its row outlives
+    that code, and `last_pass_at` is the latest sign of any such process."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from queue_doctor.model import remedies
@@ -66,6 +67,9 @@ def missed_schedule(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Bl
             yield BlindSpot(verdict.schedule.queue, gap, f"Schedule {_label(verdict.schedule)}: {verdict.note}")
     yield from (_invalid(verdict, schedules) for verdict in invalid)
 
+    if schedules.run_in_their_own_processes:
+        yield from _without_a_process(snapshot, tuning, [each for each in verdicts if each.first_missed_at])
+        return
     if not schedules.has_scheduler:
         cause = "Each tick is made when a worker takes the one before, so nothing is taking this queue's jobs."
         fix = "Check that a worker for this queue is running, and that the queue is not paused or far behind."
@@ -89,6 +93,26 @@ def missed_schedule(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem | Bl
         return
     if missed:
         yield _missed(snapshot, tuning, missed, [shared_subject], cause, fix)
+
+
+def _without_a_process(snapshot: Snapshot, tuning: Tuning, missed: Sequence[Punctuality]) -> Iterator[Problem]:
+    seen_at = snapshot[Schedules].last_pass_at or snapshot.now
+    # Schedules that were due together with the last one to fire have stopped with it.
+    alone = [each for each in missed if each.first_missed_at and each.first_missed_at + FIRING_GRACE < seen_at]
+    if together := [each for each in missed if each not in alone]:
+        cause = f"No schedule has run for {prose.duration(snapshot.now - seen_at)}: no process seems to run them."
+        fix = "Check that a process which registers these schedules is running, and runs its scheduler."
+        yield _missed(snapshot, tuning, together, ["scheduler"], cause, fix)
+    for verdict in alone:
+        queue, key = verdict.schedule.queue, verdict.schedule.key
+        cause = (
+            "A scheduler has been at work since. So the process that has this schedule is down, its last run has not "
+            "ended, or it was taken out of the code, which leaves its row behind."
+        )
+        problem = _missed(snapshot, tuning, [verdict], [queue, key], cause, "Check that a running process has it.")
+        step = "If it was taken out of the code on purpose, remove its row."
+        remove = Advice(Risk.DESTRUCTIVE, step, remedies.Unschedule(queue, [key]))
+        yield replace(problem, advice=[*problem.advice, remove])
 
 
 def _queues_at_work(snapshot: Snapshot, tuning: Tuning) -> set[str]:

@@ -43,8 +43,10 @@ def _ask(question: Question) -> Ask:
     start = question.as_of(OLD_FAILURES) - plan.window
     pool = Pool(
         "counted_jobs",
-        [Phase.WAITING, Phase.RUNNING, Phase.FAILED],
+        [Phase.WAITING, Phase.RUNNING, *system.failed_phases],
         f"{columns} {first} {system.counted_by}",
+        # Only a job that is kept can be an old failure.
+        f"NOT is_deleted OR finished_at >= {bound(plan.window_start)}" if system.failed_phases[1:] else "true",
         since=start,
         size=Size.BACKLOG,
     )

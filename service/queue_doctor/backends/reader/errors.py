@@ -116,7 +116,7 @@ def _ask_older(question: Question) -> Ask | None:
         return None
     queues, since = {storm.queue for storm in storms}, min(storm.since for storm in storms)
     columns = " ".join(["home finished_at", *declared(system, "error error_label")])
-    jobs = jobs_in(system, Phase.FAILED, columns, queues=queues, since=bound(since))
+    jobs = jobs_in(system, system.failed_phases, columns, queues=queues, since=bound(since))
     read = f"""
         SELECT home AS name, left(error, {READ_CHARACTERS}) AS message, finished_at AS failed_at, true AS is_final,
                {"error_label" if system.columns.error_label else "''"} AS labels, false AS is_running

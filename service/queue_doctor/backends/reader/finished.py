@@ -59,9 +59,9 @@ async def read_finished(
 async def read_throughput(
     read: ReadRows, system: System, queue: str, since: datetime, size: int, most: int = _MOST_COUNTED
 ) -> Throughput:
-    most = system.most_dated_jobs if system.dates_are_looked_up else most
+    most = system.most_dated_jobs if system.dates_are_looked_up or system.finished_jobs_are_logged else most
 
-    def latest(phase: Phase, columns: str) -> str:
+    def latest(phase: Phase | Sequence[Phase], columns: str) -> str:
         is_own = f"home = {bound(queue)}" if system.columns.origin_queue else None
         return jobs_in(system, phase, columns, queues=[queue], since=bound(since), where=is_own, latest=most)
 
@@ -73,7 +73,7 @@ async def read_throughput(
         ordered = f"percentile_cont(ARRAY[0.5, 0.95, 0.99]) WITHIN GROUP (ORDER BY greatest(0, {seconds}))"
         return f"(SELECT to_json({ordered}) FROM completed WHERE started_at IS NOT NULL AND {seconds} IS NOT NULL)"
 
-    select = f"SELECT {buckets(latest(Phase.FAILED, 'finished_at') + ' AS job')} AS failed"
+    select = f"SELECT {buckets(latest(system.failed_phases, 'finished_at') + ' AS job')} AS failed"
     if Phase.COMPLETED in system.rows:
         select = f"""
             WITH completed AS MATERIALIZED {latest(Phase.COMPLETED, "waited_seconds started_at finished_at")}

@@ -57,7 +57,7 @@ class _Page:
         """The phases to read from each source, the system's own first."""
         apart = self._apart
         if self.phases is None:
-            return [None, *([phase] for phase in apart if phase is not Phase.DELETED and not self.native)]
+            return [None, *([phase] for phase in apart if self.system.rows[phase].source and not self.native)]
         own = [phase for phase in self.phases if phase not in apart and rows_of(self.system, phase)]
         return [some for some in (own, *([phase] for phase in self.phases if phase in apart)) if some]
 
@@ -87,6 +87,9 @@ class _Page:
 
     def _in_full(self, number: int, phases: Sequence[Phase] | None, more: Sequence[str]) -> str:
         names = declared(self.system, " ".join([_PLAIN, _TIMES, "error error_label", *more]))
+        # A second source may record far less, and an HTTP endpoint takes only short statements.
+        if own := phases and self.system.rows[phases[0]].columns:
+            names = [name for name in names if getattr(own, name) or name in ("state", "attempts", "error")]
         columns = []
         for name in names:
             value = (

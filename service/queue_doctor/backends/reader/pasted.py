@@ -11,7 +11,7 @@ from queue_doctor.backends.reader.errors import FAILURE_PHASES, failed_since
 from queue_doctor.backends.reader.jobs import IS_DUE, TRIED, is_in, jobs_in, names_in, without_shortcuts
 from queue_doctor.backends.reader.pileups import waiting_ticks
 from queue_doctor.backends.reader.running import declared, is_stuck
-from queue_doctor.backends.reader.runs import FINISHED
+from queue_doctor.backends.reader.runs import finished_phases
 from queue_doctor.backends.reader.slices import in_slice
 from queue_doctor.backends.reader.storage import STORED_PHASES, old_jobs
 from queue_doctor.db.sql import as_shown, bound, is_one_of, literal, with_literals
@@ -75,7 +75,8 @@ def query_for(declared_system: System, proof: Proof) -> str:
                 "SELECT date_trunc('hour', finished_at) AS hour, count(*) AS finished,\n"
                 "  count(*) FILTER (WHERE is_failed) AS failed, round(avg(attempts), 1) AS starts_per_job,\n"
                 "  percentile_disc(0.5) WITHIN GROUP (ORDER BY finished_at - started_at) AS run_time\n"
-                f"{jobs(FINISHED, figures)}\nWHERE finished_at >= {since}{of_task} GROUP BY 1 ORDER BY 1 DESC"
+                f"{jobs(finished_phases(system), figures)}\n"
+                f"WHERE finished_at >= {since}{of_task} GROUP BY 1 ORDER BY 1 DESC"
             )
         case Topic.ACTIVE:
             columns = {
@@ -125,7 +126,7 @@ def query_for(declared_system: System, proof: Proof) -> str:
         case Topic.SIZES:
             select = (
                 f"SELECT {shown('id')}, payload_bytes AS stored_bytes, error_bytes,\n"
-                "  CASE WHEN payload_bytes < 1000000 THEN octet_length(payload::text) END AS unpacked_bytes\n"
+                f"  CASE WHEN payload_bytes < 1000000 THEN {system.unpacked_bytes} END AS unpacked_bytes\n"
                 f"{jobs(STORED_PHASES, 'id payload payload_bytes error_bytes')}\n"
                 "ORDER BY greatest(payload_bytes, error_bytes) DESC NULLS LAST LIMIT 3"
             )

@@ -26,6 +26,8 @@ _TASKS_PER_QUEUE = 20
 _RARE = 1000
 """A sample of pages would miss too much of a queue with about this many jobs, so it is read through its index."""
 _MOST_RARE = 20
+_MOST_SCANNED_PAGES = 20_000
+"""With no such index they are read by a scan, and from a larger table not at all."""
 _OUTCOMES = {"t": True, "f": False}
 
 
@@ -35,9 +37,17 @@ class _Past(Section):
     answers: Answers
 
 
+def finished_phases(system: System) -> list[Phase]:
+    return [Phase.COMPLETED, *system.failed_phases]
+
+
+def _has_dear_dates(system: System) -> bool:
+    return system.dates_are_looked_up or system.finished_jobs_are_logged
+
+
 def was_run(system: System) -> str:
     """A condition on a completed job. One that was completed by hand, without a start, is no sign of a worker."""
-    keeps_starts = system.columns.started_at and not (system.dates_are_looked_up or system.may_clear_starts)
+    keeps_starts = system.columns.started_at and not (_has_dear_dates(system) or system.may_clear_starts)
     return "started_at IS NOT NULL" if keeps_starts else "true"
 
 
@@ -53,7 +63,7 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
     """A SELECT of one row, in which `tasks` has the runs of each task of a relation, packed as text, and `queues` has
     each queue's count. Only the largest tasks are thinned, so that a rare one is whole beside a busy one. A
     task with under `fewest` jobs is not kept apart."""
-    most //= _LOOKED_UP_IS_DEARER if system.dates_are_looked_up else 1
+    most //= _LOOKED_UP_IS_DEARER if _has_dear_dates(system) else 1
     task = "task" if system.columns.task else f"'{NO_TASK}'::text"
     # Where each date takes a look-up, only the jobs that are kept get one.
     is_counted, last_at = when, epoch(f"max(finished_at) FILTER (WHERE NOT is_failed AND {was_run(system)})")
@@ -100,7 +110,9 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
 
 
 def _past_phases(system: System) -> list[Phase]:
-    """Those in the table of completed jobs."""
+    """Those in the table of completed jobs, and all of them where a log has the deleted ones."""
+    if system.failed_phases[1:]:
+        return finished_phases(system)
     return [phase for phase in FINISHED if system.rows[phase].source == system.rows[Phase.COMPLETED].source]
 
 
@@ -126,6 +138,8 @@ def _ask_past(question: Question) -> Ask:
     kept = f"SELECT name, {system.kept_since('known.name')} IS NOT NULL AS keeps FROM ({system.queues}) AS known"
 
     def rare_queues(answers: Answers) -> Ask | None:
+        if system.finished_jobs_are_logged and system.finished_pages > _MOST_SCANNED_PAGES:
+            return None
         met = {row["queue"]: row["jobs"] for row in answers["past"][0]["queues"]}
         sizes = sorted((met.get(row["name"], 0) / share, row["name"]) for row in answers["known"])
         rare = [name for jobs, name in sizes[:_MOST_RARE] if jobs < _RARE / 2]
@@ -136,7 +150,7 @@ def _ask_past(question: Question) -> Ask:
 
 def _ask_recent(question: Question) -> Ask:
     system, since = question.system, question.as_of(PAST_RUNS) - _RECENT
-    pool = Pool("just_finished", FINISHED, _columns(system), since=since, size=Size.BACKLOG)
+    pool = Pool("just_finished", finished_phases(system), _columns(system), since=since, size=Size.BACKLOG)
     return Ask({"recent": _thinned(system, "just_finished", _MOST_RECENT)}, [pool])
 
 

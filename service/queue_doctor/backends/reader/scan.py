@@ -14,6 +14,9 @@ _FLAG_OF = {phase: flag for flag, phases in FLAGS.items() for phase in phases}
 
 def can_share(system: System, pool: Pool) -> bool:
     """A phase whose recent jobs come from a log cannot give its older ones in the same pass."""
+    if system.finished_jobs_are_logged and Phase.COMPLETED in pool.phases:
+        # A shared scan would look up the times of every job, where a fact keeps only a sample.
+        return False
     recent = (rows.recent for phase in pool.phases if (rows := system.rows.get(phase)))
     return pool.since is not None or not any(each and each.source for each in recent)
 

@@ -51,6 +51,8 @@ _DECODABLE = (
 def in_slice(system: System, wanted: Slice) -> str:
     """A condition on the names of `Columns`. Raises `UnsupportedError` where the system does not record the trait."""
     column = "payload" if wanted.by.startswith(PAYLOAD) else _COLUMNS[wanted.by]
+    if column == "payload" and system.payload_is_bytes:
+        raise UnsupportedError(f"Its jobs cannot be told apart by {wanted.by}: their payloads are plain bytes.")
     if not declared(system, column):
         why = system.why_no_payload if column == "payload" else None
         raise UnsupportedError(f"Its jobs cannot be told apart by {wanted.by}: {why or 'it records none'}.")
@@ -74,9 +76,9 @@ def _readings(shown: str) -> list[str]:
 
 
 def _traits(question: Question) -> list[str]:
-    """Empty where the table is too large for the passes that a sample takes."""
+    """Empty where the table is too large for the passes that a sample takes, or holds only bytes to go by."""
     system, plan = question.system, question.plan
-    if plan.too_slow or system.scan_seconds > plan.statement_seconds:
+    if plan.too_slow or system.scan_seconds > plan.statement_seconds or system.payload_is_bytes:
         return []
     reads_payloads = plan.reads_payloads and not question.layout.refused("pg_column_size")
     return declared(system, " ".join([*_COLUMNS.values(), *["payload"] * reads_payloads]))

@@ -20,7 +20,7 @@ _SAMPLE_PAGES = 2000
 
 def _ask_sizes(question: Question) -> Ask:
     unpacked = (
-        f"SELECT octet_length(payload::text) "
+        f"SELECT {question.system.unpacked_bytes} "
         f"FROM {of_job(question.system, 'payload', 'large.id', 'large.queue')} AS job"
     )
     # Queues take turns at the allowance.

@@ -60,7 +60,8 @@ def _ask_failing(question: Question) -> Ask:
     """
     columns = f"home task is_failed is_scheduled serial failed_at {added_at}"
     where = f"(is_failed OR attempts >= {DEEP_RETRY}) AND {failed_since(bound(start))}"
-    return Ask({"failing": select}, [Pool("failing_tasks", TRIED, columns, where, start, size=Size.STORM)])
+    phases = list(dict.fromkeys([*TRIED, *question.system.failed_phases]))
+    return Ask({"failing": select}, [Pool("failing_tasks", phases, columns, where, start, size=Size.STORM)])
 
 
 def _parse_failing(_question: Question, answers: Answers) -> Sections:

@@ -34,7 +34,7 @@ def _ask(question: Question) -> Ask | None:
     is_open = f"arrived_at BETWEEN {bound(edges[0])} AND now() AND (is_blocked OR is_dead_letter) IS NOT TRUE"
     pool = Pool(
         "paced_jobs",
-        [Phase.WAITING, Phase.RUNNING, *FINISHED],
+        [Phase.WAITING, Phase.RUNNING, Phase.COMPLETED, *system.failed_phases],
         "home is_completed arrived_at started_at finished_at",
         f"is_completed OR is_failed OR {is_open}",
         edges[0],

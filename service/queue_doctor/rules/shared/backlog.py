@@ -116,6 +116,10 @@ class BacklogReader:
         )
 
     def _slot_use(self, backlog: QueueBacklog) -> SlotUse | None:
+        backlogs = self._snapshot[Backlogs]
+        # Its slots would seem idle while they serve the other queues.
+        if backlogs.shares_workers and any(each.running and each.queue != backlog.queue for each in backlogs.entries):
+            return None
         return slot_use(backlog, self._snapshot, self._patience(backlog))
 
     def _is_between_polls(self, backlog: QueueBacklog) -> bool:
