@@ -25,6 +25,7 @@ CEILINGS = {
     "Procrastinate": 5.3,
     "Oban": 0.6,
     "River": 0.7,
+    "PgQueuer": 6,
     "graphile-worker": 3,
     "Queen": 0.5,
     "A table with only its primary key": 1.5,

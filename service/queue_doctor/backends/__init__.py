@@ -7,6 +7,7 @@ from queue_doctor.backends.good_job import GoodJob
 from queue_doctor.backends.graphile import Graphile
 from queue_doctor.backends.oban import Oban
 from queue_doctor.backends.pgboss import PgBoss
+from queue_doctor.backends.pgqueuer import PgQueuer
 from queue_doctor.backends.procrastinate import Procrastinate
 from queue_doctor.backends.queen import Queen
 from queue_doctor.backends.river import River
@@ -24,5 +25,6 @@ BACKENDS: tuple[Backend, ...] = (
     River(),
     SolidQueue(),
     GoodJob(),
+    PgQueuer(),
     HomeMade(),
 )

@@ -5,6 +5,7 @@ from tests.accuracy.systems.good_job import GoodJob
 from tests.accuracy.systems.graphile import Graphile
 from tests.accuracy.systems.oban import Oban
 from tests.accuracy.systems.pgboss import PgBoss, PgBoss10
+from tests.accuracy.systems.pgqueuer import PgQueuer
 from tests.accuracy.systems.procrastinate import Procrastinate
 from tests.accuracy.systems.river import River
 from tests.accuracy.systems.solid_queue import SolidQueue
@@ -21,4 +22,5 @@ SYSTEMS = {
     "river": River,
     "solid_queue": SolidQueue,
     "good_job": GoodJob,
+    "pgqueuer": PgQueuer,
 }
