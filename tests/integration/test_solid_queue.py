@@ -185,3 +185,10 @@ def test_recurring_tasks_are_judged_in_their_zone_by_their_spacing_or_not_at_all
     system.sql("DELETE FROM solid_queue_jobs WHERE finished_at IS NOT NULL")
     report = system.lab.call("diagnose", {"rule": "missed-schedule"})
     assert (report["findings"], len(gaps(report))) == ([], 5)
+
+
+def test_the_applications_own_database_says_where_else_to_look(lab):
+    lab.sql(f"CREATE ROLE {lab.role} LOGIN")
+    lab.set_password()
+    report = lab.diagnose()
+    assert (report["status"], "config/database.yml" in report["summary"]) == ("unknown", True)

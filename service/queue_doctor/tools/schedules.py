@@ -28,7 +28,7 @@ class ScheduleStatus(Output):
     scheduler_id: ShownId
     """The key again, under the name that remove_job_scheduler takes it by."""
     kind: str
-    """`cron`, `rrule` or `every`."""
+    """`cron`, `rrule`, `every`, or `fugit` for Rails."""
     cron: str
     timezone: str
     state: State

@@ -71,6 +71,10 @@ class SolidQueue(Backend):
         "Finished jobs are usually deleted after a day, and the ticks of recurring tasks go with them.",
         "Times with no zone are taken to be in UTC, as Rails writes them by default.",
     )
+    where_else = (
+        'Solid Queue often has a database of its own, named like app_production_queue: see "queue" in '
+        "config/database.yml."
+    )
     verified_against = "A fixture of Solid Queue 1.5.0's schema and rows"
 
     def describe(self, schema: Schema) -> System:
