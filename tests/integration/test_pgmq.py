@@ -192,7 +192,7 @@ def test_a_later_queue_is_granted_unless_a_new_role_made_it_and_then_hides_no_ot
     report = lab.diagnose()
     assert (faults(report), unread(report)) == ({("queue-not-draining", "later")}, {("foreign", "denied")})
     assert lab.call("diagnose", {"queue": "foreign"})["status"] == "unknown"
-    assert lab.call("diagnose", {"queue": "later"})["complete"]
+    assert (lab.call("diagnose", {"queue": "later"})["complete"], lab.call("server_info")["ready"]) == (True, False)
     for tool, key in (("queue_overview", "queues"), ("list_jobs", "jobs")):
         answer = lab.call(tool)
         assert ({each["queue"] for each in answer[key]}, answer["complete"]) == ({"later"}, False)
@@ -202,6 +202,14 @@ def test_a_later_queue_is_granted_unless_a_new_role_made_it_and_then_hides_no_ot
     system.sql(f"SET ROLE {creator}; SELECT pgmq.create('next'); RESET ROLE")
     system.queues.append("next")
     assert lab.diagnose()["complete"]
+
+
+def test_a_role_that_may_not_read_payloads_still_finds_faults(system):
+    stop(system, "private")
+    system.sql(f"""REVOKE SELECT ON q_private FROM {system.lab.role};
+                   GRANT SELECT (msg_id, read_ct, enqueued_at, last_read_at, vt) ON q_private TO {system.lab.role}""")
+    found(system.lab, "queue-not-draining private")
+    assert [each["rule"] for each in gaps(system.lab.diagnose())] == ["oversized-payload"]
 
 
 def test_a_queue_that_is_locked_or_dropped_during_a_read_hides_no_other(system, monkeypatch):
@@ -244,6 +252,7 @@ def test_among_500_queues_each_fault_is_found_and_no_statement_takes_many_locks(
     assert (faults(report), report["complete"], "in 500 queues" in report["summary"]) == (expected, True, True)
     reader, longest = lab.connect(lab.url), max(sent, key=lambda query: len(query.text))
     with reader.transaction():
+        reader.execute("SET LOCAL jit = off")
         psycopg.RawCursor(reader).execute(longest.text.encode(), longest.params)
         [held] = reader.execute("SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'")
     assert 100 < held["count"] <= 310

@@ -185,6 +185,10 @@ class PgmqInstallation(_Checked):
         batch = self._alone(proof.queue)
         return (batch.with_lapsed_claims() if proof.topic is Topic.ACTIVE else batch).query_for(proof)
 
+    async def read_problems(self, reader: Reader) -> list[str]:
+        gaps = [gap for queue in (await self._list(reader)).values() if (gap := queue.obstacle(self.schema))]
+        return [f"{prose.plural(len(gaps), 'queue')} cannot be read. {gaps[0].reason}"] if gaps else []
+
     async def read_finished(self, reader: Reader, queues: Sequence[str], since: datetime) -> Mapping[str, Finished]:
         finished: dict[str, Finished] = {}
         for batch in await self._for_tool(reader, queues):

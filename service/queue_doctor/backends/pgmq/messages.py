@@ -19,6 +19,7 @@ from queue_doctor.backends.declaration import (
 from queue_doctor.backends.pgmq import facts, remedies
 from queue_doctor.backends.pgmq.tables import ARCHIVE, COLUMNS, LIVE, QueueTables, archive_pages, union
 from queue_doctor.backends.reader.fact import seconds_between
+from queue_doctor.backends.reader.jobs import LARGE_BYTES
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.sql import bound
 from queue_doctor.model.runs import RunningTasks
@@ -48,6 +49,8 @@ def declare(schema: Schema, queues: Sequence[QueueTables], optional_columns: Seq
         created_at="enqueued_at",
         started_at="last_read_at" if is_dated else None,
         payload="message" if has_payload else None,
+        # Given a range, the planner expects few rows. Otherwise it may spend seconds compiling a look-up for each.
+        may_be_large=f"pg_column_size(message) BETWEEN {LARGE_BYTES} AND {2**30}" if has_payload else None,
         options="headers" if "headers" in optional_columns else None,
         has_error="false",
     )

@@ -27,9 +27,9 @@ def commands_for(stems: Mapping[str, str], installed: Installed, remedy: do.Reme
     def call(function: str, queue: str, ids: Sequence[str], test: str, more: str = "") -> str:
         listed = ", ".join(str(int(each)) for each in ids)
         return (
-            f"SELECT msg_id, {name_of(function)}({literal(queue)}, msg_id{more}) IS DISTINCT FROM NULL AS done\n"
-            f"FROM (SELECT msg_id FROM {name_of(LIVE + stems[queue])}\n"
-            f"  WHERE msg_id IN ({listed}) AND {test} FOR UPDATE) AS chosen;"
+            f"SELECT chosen.msg_id FROM (\n  SELECT msg_id FROM {name_of(LIVE + stems[queue])}\n"
+            f"  WHERE msg_id IN ({listed}) AND {test} FOR UPDATE\n"
+            f") AS chosen, {name_of(function)}({literal(queue)}, chosen.msg_id{more}) AS done;"
         )
 
     match remedy:
