@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.benchmarks import fill_bullmq, fill_declared, fill_graphile, fill_pgboss, fill_table
+from tests.benchmarks import fill_bullmq, fill_declared, fill_graphile, fill_pgboss, fill_pgmq, fill_table
 from tests.support.lab import LATEST
 
 
@@ -30,6 +30,7 @@ FILLED = {
     "BullMQ": Filled(fill_bullmq.fill, "bullmq.job", "return_value", True),
     "Procrastinate": Filled(fill_declared.procrastinate_jobs, "procrastinate_jobs", "args", True),
     "Oban": Filled(fill_declared.oban_jobs, "oban_jobs", "args", True),
+    "PGMQ": Filled(fill_pgmq.fill, fill_pgmq.EVERY_MESSAGE, "message", True),
     "pg-boss 12.27": _pgboss("12.27.0"),
     "pg-boss 11": _pgboss("11.1.2"),
     "graphile-worker": Filled(fill_graphile.fill, fill_graphile.TABLE, "payload", False, "task-7", "task-11"),

@@ -11,7 +11,7 @@ from queue_doctor.settings.load import load_settings
 from tests.benchmarks.filled import FILLED, Filled
 from tests.support.servers import fresh_lab
 from tests.support.timeouts import record_reads
-from tests.systems import queen
+from tests.systems import pgmq, queen
 from tests.systems.driver import Driver
 
 JOBS = 100_000
@@ -25,6 +25,7 @@ CEILINGS = {
     "Oban": 0.6,
     "graphile-worker": 3,
     "Queen": 0.5,
+    "PGMQ": 1.2,
     "A table with only its primary key": 1.5,
     "A table with the index that check prints": 1,
 }
@@ -40,7 +41,7 @@ def buffers(connection, text, params=()):
 @pytest.mark.parametrize("name", CEILINGS)
 def test_a_steady_refresh_stays_under_its_ceiling_and_finds_what_the_first_did(server_url, node, monkeypatch, name):
     system, sent = (FILLED | LOGS)[name], record_reads(monkeypatch)
-    driver = queen.QueenDriver if name in LOGS else Driver
+    driver = {"Queen": queen.QueenDriver, "PGMQ": pgmq.PgmqDriver}.get(name, Driver)
 
     async def refresh_twice():
         async with Doctor(load_settings(lab.environment(statement_timeout_ms=60_000, deadline_seconds=120))) as doctor:

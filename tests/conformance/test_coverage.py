@@ -25,6 +25,8 @@ OWN_SCENES = {
         "maintenance-stalled": "cortex.a_missing_dead_letter_queue_is_a_note_and_then_breaks_recovery_everywhere",
         "schema-drift": "cortex_causes.a_missing_read_function_is_why_nothing_drains",
     },
+    # A dead consumer's messages need no release.
+    "pgmq": {"stuck-jobs": "pgmq.a_dead_consumers_messages_are_stuck_until_the_next_read"},
     # It stores no errors, so this shows that the rule stays quiet.
     "procrastinate": {"unknown-handler": "traps.a_task_that_no_worker_has_is_named_only_where_errors_are_stored"},
     "table": {"mapping-mismatch": "table.rows_in_no_state_are_reported_with_their_values"},

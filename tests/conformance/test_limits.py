@@ -24,9 +24,12 @@ def as_one_service(monkeypatch):
 
 
 def claim_pages(system, pages):
-    table = "job_common" if system.backend.name == "pgboss" else system.backend.job_table
-    system.sql(f"ALTER TABLE {table} SET (autovacuum_enabled = false)")
-    claim_size(system.lab, f"{system.schema}.{table}", pages=pages, rows=50)
+    tables = ["job_common" if system.backend.name == "pgboss" else system.backend.job_table]
+    if system.backend.name == "pgmq":
+        tables = [system.table("q", queue) for queue in system.queues]
+    for table in tables:
+        system.sql(f"ALTER TABLE {table} SET (autovacuum_enabled = false)")
+        claim_size(system.lab, f"{system.schema}.{table}", pages=pages, rows=50)
 
 
 @systems()
@@ -54,7 +57,7 @@ def test_a_timeout_hides_no_storm_or_stuck_job_and_its_read_is_not_sent_again(la
     assert (urgent, "queue-not-draining" in unchecked, {largest, CLOSER_LOOK} & {*reads}) == (spared, True, set())
 
 
-@systems(needs_job_rows=True)
+@systems(rule="retry-storm", needs_job_rows=True)
 def test_when_even_the_urgent_jobs_time_out_a_storm_is_unchecked(lab, system, monkeypatch):
     fill(lab, system, system.schema)
     claim_pages(system, 50_000)
@@ -73,7 +76,7 @@ def test_a_timeout_on_a_small_table_is_not_held_against_it(lab, system, monkeypa
 
     def answer(request):
         body = json.loads(request.body)
-        if "by_text" in body["query"]:
+        if "by_text" in body["query"] or "restarted_jobs" in body["query"]:
             return 504, {}, json.dumps({"error": "timeout"})
         return 200, {}, json.dumps({"rows": rows(body["query"], body["params"])})
 

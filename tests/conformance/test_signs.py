@@ -84,7 +84,7 @@ def test_a_job_that_has_run_far_longer_than_usual_is_taken_back_once(system, tmp
     assert evidence(long, "kind", "jobs", "sampleJobIds") == ("still_running", 1, [str(hung)])
     assert (str(long["proof"][0]["id"]), len(long["proof"])) == (str(hung), 2)
 
-    if system.stuck[0] == "lease":
+    if system.stuck[0] == "lease" and "fixed_leases" not in system.abilities:
         # A job whose lock is no longer renewed is taken back by the library.
         assert system.steps_to_follow(long) == []
         return

@@ -9,7 +9,7 @@ from queue_doctor.model.errors import BadArgumentError, UnsupportedError
 from tests.conformance.checks import systems, texts
 from tests.conformance.kept_system import system as system
 
-every_system = systems(needs_job_rows=True, but=["pgboss-12.27.0", "elixir"])
+every_system = systems(rule="retry-storm", needs_job_rows=True, but=["pgboss-12.27.0", "elixir"])
 one_system = pytest.mark.parametrize("system", ["pgboss"], indirect=True)
 # Its column is json, which takes text that jsonb refuses.
 plain_json = pytest.mark.parametrize("system", ["graphile"], indirect=True)

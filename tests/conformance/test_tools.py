@@ -124,7 +124,7 @@ def test_failed_and_stuck_jobs_are_listed(system):
 
 def test_a_job_is_shown_or_said_to_be_missing(system):
     if detail := answer(system, "job_detail", jobId=system.job_id or "1"):
-        assert (detail["id"], detail["errorClass"]) == (system.job_id, system.mail_error["class"])
+        assert (detail["id"], detail["errorClass"]) == (system.job_id, system.mail_error.get("class"))
         assert "hidden" in system.lab.call("job_detail", {"jobId": system.job_id}, payloads="hidden")["payload"]
         for missing in ("987654321", "9" * 30, "x'; --"):
             with pytest.raises(NotFoundError):
@@ -132,9 +132,9 @@ def test_a_job_is_shown_or_said_to_be_missing(system):
 
 
 def test_pages_of_jobs_are_full_and_filtered_in_the_database(system):
-    phrase = system.mail_error["phrase"]
-    if first := answer(system, "list_jobs", state="failed", reasonFilter=phrase, limit=20):
-        second = answer(system, "list_jobs", state="failed", reasonFilter=phrase, offset=first["nextOffset"], limit=10)
+    mail = {"state": "failed", "reasonFilter": system.mail_error["phrase"]} if system.mail_error else {"queue": "mail"}
+    if first := answer(system, "list_jobs", **mail, limit=20):
+        second = answer(system, "list_jobs", **mail, offset=first["nextOffset"], limit=10)
         assert (len({job["id"] for job in first["jobs"] + second["jobs"]}), second["nextOffset"]) == (30, None)
         assert answer(system, "list_jobs", reasonFilter="%")["jobs"] == []
         assert len(answer(system, "list_jobs", queue="idle", state="waiting")["jobs"]) == 5

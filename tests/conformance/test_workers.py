@@ -4,7 +4,7 @@ from tests.conformance.checks import DRIVERS, evidence, proves, seen, systems, t
 from tests.support.readings import remember
 
 
-@systems(rule="stuck-jobs")
+@systems(rule="stuck-jobs", but=["pgmq"])
 def test_a_dead_workers_jobs_are_stuck_and_released_once(system):
     system.add("slow", 2, attempts=5)
     ids = system.die_with("slow", 2, "3h")

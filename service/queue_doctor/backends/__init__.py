@@ -6,8 +6,19 @@ from queue_doctor.backends.cortex import Cortex
 from queue_doctor.backends.graphile import Graphile
 from queue_doctor.backends.oban import Oban
 from queue_doctor.backends.pgboss import PgBoss
+from queue_doctor.backends.pgmq import Pgmq
 from queue_doctor.backends.procrastinate import Procrastinate
 from queue_doctor.backends.queen import Queen
 from queue_doctor.backends.table import HomeMade
 
-BACKENDS: tuple[Backend, ...] = (PgBoss(), Graphile(), BullMq(), Cortex(), Queen(), Procrastinate(), Oban(), HomeMade())
+BACKENDS: tuple[Backend, ...] = (
+    PgBoss(),
+    Graphile(),
+    BullMq(),
+    Cortex(),
+    Queen(),
+    Procrastinate(),
+    Oban(),
+    Pgmq(),
+    HomeMade(),
+)

@@ -33,9 +33,11 @@ class Backend(ABC):
     ungranted_columns: Mapping[str, str] = MappingProxyType({})
     """The same for the tables that tell layouts apart, or that are read only where someone has opted in.
     A name with * in it is a pattern."""
+    landmark: str | None = None
+    """A `table.column`. If given, its patterns are looked for only in the schemas that have it."""
     views: Collection[str] = ()
     job_table: str
-    """The table that workers must write to in order to take a job."""
+    """The table that workers must write to in order to take a job. It may be a pattern."""
     payload_columns: Sequence[str]
     """The columns, in any of its tables, that hold what a job was given or returned."""
     gaps: Mapping[type[Section], str] = MappingProxyType({})
@@ -59,6 +61,7 @@ class Backend(ABC):
         every = (self.required_columns, self.optional_columns, self.ungranted_columns)
         columns = {table: " ".join(each.get(table, "") for each in every) for some in every for table in some}
         self.known_tables = tuple(columns)
+        self.sought_tables = [f"{self.landmark}/{name}" if self.landmark and "*" in name else name for name in columns]
         tables = {table: Table(frozenset(names.split())) for table, names in columns.items()}
         fullest = self.describe(Schema(self.usual_schema, tables))
         self.sections = [kind for kind in sections_of(fullest) if kind not in self.gaps]

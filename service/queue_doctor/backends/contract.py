@@ -10,6 +10,8 @@ from queue_doctor.model.snapshot import Section, Sections
 from queue_doctor.model.traffic import RECENT_PERIODS
 from queue_doctor.model.usual import FailedWork
 
+_LONGEST_KEPT = timedelta(hours=1)
+
 
 @dataclass(frozen=True)
 class KeptAnswer:
@@ -66,6 +68,10 @@ class ReadPlan:
     def short_wait(self) -> timedelta:
         """A queue's pace is worth reading only if something in it has been due for longer than this."""
         return self.long_wait / RECENT_PERIODS
+
+    def forget_old_facts(self) -> None:
+        for key in [key for key, kept in self.slow_facts.items() if self.now - kept.at >= _LONGEST_KEPT]:
+            del self.slow_facts[key]
 
     def wants(self, *kinds: type[Section]) -> bool:
         return not self.sections.isdisjoint(kinds)

@@ -18,6 +18,9 @@ from queue_doctor.model.storage import LONG_KEPT
 if TYPE_CHECKING:
     from queue_doctor.backends.reader.fact import Fact, Installed
 
+SAMPLED = "\0"
+"""In a source that is a union of tables, it follows the name of each, where a sample of its pages can be asked for."""
+
 
 class Phase(StrEnum):
     WAITING = "waiting"
@@ -268,6 +271,8 @@ class System:
     """Whether that scan passes over the finished jobs too, so that it can read some of them at no further cost."""
     finished_pages: int = 0
     """The size of the plain table that holds the finished jobs, if no index counts them. A large one is sampled."""
+    share_of_runs: float = 1
+    """Where a source is read in parts: this part's share of the finished jobs that one diagnosis may weigh."""
     helpful_index: HelpfulIndex | None = None
     dates_are_looked_up: bool = False
     """Whether a job's times are in another table. The reader then dates only the first job of a group, by its id."""

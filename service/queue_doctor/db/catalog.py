@@ -10,7 +10,7 @@ from functools import partial
 
 from queue_doctor.db.driver_errors import row_security_error, statement_error
 from queue_doctor.db.fallbacks import QueryWithFallbacks, with_fallbacks
-from queue_doctor.db.sql import Query, Row, bound, epoch, query, rows_as_json, time_of
+from queue_doctor.db.sql import Query, Row, bound, epoch, literal, query, rows_as_json, time_of
 from queue_doctor.model.errors import ReadError
 from queue_doctor.text import prose
 
@@ -190,15 +190,25 @@ _PARTS = {
 }
 
 
-def is_named(column: str, names: Collection[str]) -> str:
-    """A condition on a table's name. In a name, * stands for any run of characters."""
-    patterns = [name.replace("_", "\\_").replace("*", "%") for name in names if "*" in name]
-    exact = f"{column} = ANY ({bound([name for name in names if '*' not in name])})"
-    return f"({exact} OR {column} LIKE ANY ({bound(patterns)}))" if patterns else exact
+def is_named(alias: str, names: Collection[str]) -> str:
+    """A condition on a row of pg_class. In a name, * stands for any run of characters. After `table.column/`, a pattern
+    holds only in the schemas that have such a column, and not for partitions."""
+    patterns: dict[str, list[str]] = defaultdict(list)
+    for landmark, _, name in (name.rpartition("/") for name in names if "*" in name):
+        patterns[landmark].append(name.replace("_", "\\_").replace("*", "%"))
+    tests = [f"{alias}.relname = ANY ({bound([name for name in names if '*' not in name])})"]
+    for landmark, some in patterns.items():
+        tests.append(f"{alias}.relname LIKE ANY ({bound(some)})")
+        if landmark:
+            table, column = map(literal, landmark.split("."))
+            tests[-1] += f""" AND NOT {alias}.relispartition AND {alias}.relnamespace IN (
+                SELECT relnamespace FROM pg_class JOIN pg_attribute ON attrelid = oid
+                WHERE relname = {table} AND attname = {column})"""
+    return f"({' OR '.join(tests)})"
 
 
 def catalog_query(table_names: Collection[str]) -> QueryWithFallbacks:
-    return with_fallbacks(_PARTS, partial(_statement, is_named("class.relname", table_names)))
+    return with_fallbacks(_PARTS, partial(_statement, is_named("class", table_names)))
 
 
 def _statement(is_wanted: str, part: Mapping[str, str]) -> Query:

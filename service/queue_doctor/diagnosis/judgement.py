@@ -11,6 +11,7 @@ from functools import cached_property
 
 from queue_doctor.diagnosis.sources import Source
 from queue_doctor.model.maintenance import LibraryWarnings
+from queue_doctor.model.queues import queues_missing_from
 from queue_doctor.model.snapshot import Cause, Snapshot, Unavailable
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.verdict import BlindSpot, Problem, Severity
@@ -73,7 +74,17 @@ def judge(source: Source, snapshot: Snapshot, tuning: Tuning, settings: Settings
                 reason = f"The rule hit a bug in queue-doctor ({type(error).__name__}). Its log has the details."
                 not_run[rule.name] = Unavailable(Cause.FAILED, reason)
                 continue
-            problems += [with_source(rule.name, result) for result in results if isinstance(result, Problem)]
+            # A queue that is missing from a section is not an empty one.
+            unseen = queues_missing_from(snapshot, *rule.needs)
+            problems += [
+                with_source(rule.name, result)
+                for result in results
+                if isinstance(result, Problem) and not (result.queues and unseen.keys() >= {*result.queues})
+            ]
+            if not rule.is_served_by(()):
+                in_part = queues_missing_from(snapshot, *rule.uses)
+                unseen = {queue: gap for queue, gap in in_part.items() if gap.is_failure} | unseen
+            results += [BlindSpot(queue, gap.cause, gap.reason, gap.is_optional) for queue, gap in unseen.items()]
             blind_spots += [(rule.name, result) for result in results if isinstance(result, BlindSpot)]
     return RuleResults(source, snapshot, _without_repeats(problems), not_run, blind_spots)
 

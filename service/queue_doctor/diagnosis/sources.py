@@ -150,7 +150,7 @@ async def survey(
 
 
 def tables_of(backends: Sequence[Backend]) -> list[str]:
-    return sorted({table for each in backends for table in each.known_tables})
+    return sorted({table for each in backends for table in each.sought_tables})
 
 
 def _about(database: Database, error: ReadError) -> ReadError:

@@ -11,7 +11,7 @@ from queue_doctor.diagnosis.judgement import RuleResults, SourcedProblem
 from queue_doctor.diagnosis.stories import order_by_cause
 from queue_doctor.diagnosis.view import View
 from queue_doctor.metrics import catalog
-from queue_doctor.model.queues import Counts, JobCounts
+from queue_doctor.model.queues import Counts, JobCounts, queues_missing_from
 from queue_doctor.model.server import VITAL_SIGNS
 from queue_doctor.model.snapshot import Cause, Unavailable
 from queue_doctor.model.verdict import Severity
@@ -32,7 +32,8 @@ class Sample(NamedTuple):
 
 
 def is_whole(judgement: RuleResults) -> bool:
-    return not judgement.snapshot.failed_reads and not any(gap.is_failure for gap in judgement.not_run.values())
+    gaps = (*judgement.not_run.values(), *queues_missing_from(judgement.snapshot, JobCounts).values())
+    return not judgement.snapshot.failed_reads and not any(gap.is_failure for gap in gaps)
 
 
 def samples_of(examination: Examination) -> Iterator[Sample]:
@@ -133,7 +134,9 @@ def _queue_samples(judgements: Sequence[RuleResults]) -> Iterator[Sample]:
         (judgement.source.name, name, counts.by_queue.get(name, Counts()), judgement.snapshot, counts.unknown)
         for judgement in judgements
         if (counts := judgement.snapshot.get(JobCounts)) and judgement.snapshot.is_current
-        for name in View().queues_in(judgement.snapshot)
+        for name in sorted(
+            {*View().queues_in(judgement.snapshot)} - {*queues_missing_from(judgement.snapshot, JobCounts)}
+        )
     ]
     queues.sort(key=lambda queue: -sum(getattr(queue[2], state) for state in _STATES))
     jobs, waits = [], []

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from queue_doctor.model.snapshot import Section
+from queue_doctor.model.snapshot import Section, Snapshot, Unavailable
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,19 @@ class Queues(Section):
     by_name: Mapping[str, Queue]
     records_supervision: bool = False
     """If so, a queue with no `supervised_at` has never been supervised."""
+
+
+@dataclass(frozen=True)
+class UnreadQueues(Section):
+    """Where each queue has tables of its own, a section can lack some queues and be whole for the rest."""
+
+    title = "the queues that could not be read"
+    by_queue: Mapping[str, Mapping[type[Section], Unavailable]]
+
+
+def queues_missing_from(snapshot: Snapshot, *kinds: type[Section]) -> dict[str, Unavailable]:
+    unread = (snapshot.get(UnreadQueues) or UnreadQueues({})).by_queue
+    return {queue: gaps[kind] for queue, gaps in unread.items() for kind in kinds if kind in gaps}
 
 
 @dataclass(frozen=True)
@@ -145,6 +158,8 @@ class Redelivered:
     sample_ids: Sequence[str]
     only_latest_is_known: bool = False
     """Whether the earlier starts may have ended in ordinary errors, because only the latest ending is kept."""
+    may_have_succeeded: bool = False
+    """Whether they have left the queue in a way that does not tell a success from giving up."""
     consumer_group: str | None = None
     """Set in a log, where each of these is a batch that holds up one partition for this group."""
 

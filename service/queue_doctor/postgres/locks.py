@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 
 from queue_doctor.db.sql import Row, optional_time
 from queue_doctor.model.server import LockChain, LockWait, Session
@@ -26,7 +27,9 @@ _NEVER = datetime.max.replace(tzinfo=UTC)
 def lock_chains(
     vitals: Row, sessions: Mapping[int, Session], is_ours: Callable[[Row], bool], job_table: str
 ) -> list[LockChain]:
-    held = sorted(filter(is_ours, vitals["held"]), key=lambda row: (-_strength(row), row["root"] != job_table))
+    held = sorted(
+        filter(is_ours, vitals["held"]), key=lambda row: (-_strength(row), not fnmatchcase(row["root"], job_table))
+    )
     blockers = {row["pid"]: row["blockers"] for row in vitals["waits"]}
     asked_at = {row["pid"]: row["asked"] for row in vitals["sessions"]}
     behind: dict[int, list[Row]] = defaultdict(list)
@@ -82,7 +85,9 @@ def _chain(
     ordered = sorted(rows, key=lambda row: row["since"] or float("inf"))
     on_tables = [{**row, "is_root": row["name"] == row["root"]} for row in ordered if row["locktype"] == "relation"]
     barriers = [row for row in (*own, *on_tables) if row["mode"] in _STOPS_WRITERS]
-    job_barriers = sorted((row for row in barriers if row["root"] == job_table), key=lambda row: not row["is_root"])
+    job_barriers = sorted(
+        (row for row in barriers if fnmatchcase(row["root"], job_table)), key=lambda row: not row["is_root"]
+    )
     place = next(iter((*job_barriers, *barriers, *ordered)), None)
     if place is None:
         return None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from queue_doctor.db.sql import Row, optional_time, time_of
 from queue_doctor.model import server
@@ -115,7 +116,7 @@ def _table(row: Row, vitals: Row, job_table: str) -> server.TableStats:
         autovacuum_is_on=vitals["autovacuum"],
         is_opted_out=any(map(_OFF.match, row["reloptions"] or ())),
         is_being_vacuumed=row["is_busy"],
-        holds_jobs=row["root"] == job_table,
+        holds_jobs=fnmatchcase(row["root"], job_table),
         bytes=int(max(0, row["relpages"]) * vitals["block_size"]),
     )
 
@@ -141,5 +142,5 @@ def _counter(row: Row, job_table: str) -> server.Counter:
         limit=min(int(row["seqmax"]), _COLUMN_LIMITS.get(row["type"], 2**63 - 1)),
         value=None if row["value"] is None else int(row["value"]),
         is_readable=row["ok"],
-        numbers_jobs=row["root"] == job_table,
+        numbers_jobs=fnmatchcase(row["root"], job_table),
     )

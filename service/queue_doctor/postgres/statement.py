@@ -140,7 +140,7 @@ _PARTS = {
 
 
 def vitals_query(table_names: Collection[str]) -> QueryWithFallbacks:
-    return with_fallbacks(_PARTS, partial(_statement, is_named("r.relname", table_names)))
+    return with_fallbacks(_PARTS, partial(_statement, is_named("r", table_names)))
 
 
 def _statement(is_wanted: str, part: Mapping[str, str]) -> Query:

@@ -53,6 +53,9 @@ def poison_job(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
         sample_ids = [job_id for group in groups for job_id in group.sample_ids][:_SAMPLE_IDS]
         is_guess = all(group.only_latest_is_known for group in groups)
         doubt = " Only how the latest ended is on record, so earlier starts may have been ordinary failures."
+        fate = "It will be handed out again." if circulating else "The queue has given up on it."
+        if all(group.may_have_succeeded for group in groups):
+            fate = "These are the latest to have left the queue. Nothing shows whether they succeeded or were given up."
         park = Advice(
             Risk.REVERSIBLE,
             "Take these jobs out of circulation, keeping their payloads.",
@@ -72,7 +75,7 @@ def poison_job(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
             summary=f"{name} has {what} started up to "
             f"{prose.plural(starts, 'time')}{', the latest' if is_guess else ''} without reaching a result.",
             explanation="Something in such a job usually crashes, hangs or is never acknowledged by whoever takes it. "
-            + ("It will be handed out again." if circulating else "The queue has given up on it.")
+            + fate
             + (doubt if is_guess else "")
             + ("" if consumer_group is None else " All that follows it in its partition waits, however many consume."),
             evidence={"jobs": count, "mostStarts": starts, "sampleJobIds": sample_ids}

@@ -51,7 +51,7 @@ class FailedJobs(Listing):
     errors_omitted: int
 
 
-@tool("Failed jobs", route="failed-jobs", needs_records=Records.JOBS)
+@tool("Failed jobs", route="failed-jobs", needs_records=Records.JOBS, needs_section=Failures)
 async def failed_jobs(context: Context, arguments: FailedJobsArguments) -> FailedJobs:
     """The latest failed jobs with their messages, and how often each error occurred in each queue over the
     whole window. Jobs that failed and will be retried are included."""

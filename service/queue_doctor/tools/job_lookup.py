@@ -8,6 +8,8 @@ from queue_doctor.tools.arguments import Name, QueueArguments
 from queue_doctor.tools.listing import gather
 from queue_doctor.tools.tool import Context
 
+_MOST_PLACES = 20
+
 
 class JobArguments(QueueArguments):
     job_id: Name
@@ -30,6 +32,7 @@ async def find_job(context: Context, arguments: JobArguments, *, with_documents:
             "been deleted."
         )
     if len(found) > 1:
-        places = prose.listing(f"{prose.name(record.job.queue)} in {source.name}" for source, record in found)
+        named = [f"{prose.name(record.job.queue)} in {source.name}" for source, record in found[:_MOST_PLACES]]
+        places = prose.listing(named + [f"{len(found) - _MOST_PLACES:,} more"] * (len(found) > _MOST_PLACES))
         raise BadArgumentError(f"Several jobs have this id: {places}. Say which, with queue or source.")
     return found[0]

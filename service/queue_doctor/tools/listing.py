@@ -10,7 +10,7 @@ from queue_doctor.diagnosis.sources import Source, UnreadableSource
 from queue_doctor.diagnosis.view import View
 from queue_doctor.model.errors import ReadError, UnsupportedError
 from queue_doctor.model.job import Job
-from queue_doctor.model.queues import JobCounts, Queues
+from queue_doctor.model.queues import JobCounts, Queues, queues_missing_from
 from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Section, Snapshot, Unavailable
 from queue_doctor.model.wire import Output, Time
 from queue_doctor.text import prose
@@ -125,6 +125,9 @@ async def gather(
         snapshot = await context.doctor.snapshot(source, window, wanted)
         if snapshot.is_current:
             gathering.snapshots.append((source, snapshot))
+            unread = queues_missing_from(snapshot, names, *sections)
+            gaps = dict.fromkeys(gap for queue, gap in unread.items() if view.shows(queue))
+            gathering.obstacles += [UnreadableSource(source.name, gap.as_error()) for gap in gaps]
         else:
             gathering.obstacles.append(UnreadableSource(source.name, snapshot.lag_gap().as_error()))
     view.require_queue((snapshot for _, snapshot in gathering.snapshots), saw_every_source=not gathering.obstacles)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from queue_doctor.diagnosis.sources import Source
 from queue_doctor.model.errors import ReadError
 from queue_doctor.model.patterns import QueuePatterns
-from queue_doctor.model.queues import ActiveJobs, Counts, Finished, JobCounts, Queue, Queues
+from queue_doctor.model.queues import ActiveJobs, Counts, Finished, JobCounts, Queue, Queues, queues_missing_from
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.wire import Output, Time
 from queue_doctor.rules.shared.stuck import find_stuck
@@ -90,7 +90,8 @@ async def queue_overview(context: Context, arguments: OverviewArguments) -> Over
         with gathering.reading(source):
             counts = snapshot[JobCounts].by_queue
             stuck = find_stuck(snapshot, context.doctor.tuning) if snapshot.get(ActiveJobs) else None
-            for name in gathering.view.queues_in(snapshot):
+            unread = queues_missing_from(snapshot, JobCounts, ActiveJobs)
+            for name in (name for name in gathering.view.queues_in(snapshot) if name not in unread):
                 stuck_jobs = None if stuck is None else sum(cohort.count for cohort in stuck.get(name, ()))
                 entries.append(_Entry(source, snapshot, name, counts.get(name, Counts()), stuck_jobs))
     gathering.require_a_read()

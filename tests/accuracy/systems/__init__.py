@@ -4,6 +4,7 @@ from tests.accuracy.systems.bullmq import BullMq
 from tests.accuracy.systems.graphile import Graphile
 from tests.accuracy.systems.oban import Oban
 from tests.accuracy.systems.pgboss import PgBoss
+from tests.accuracy.systems.pgmq import Pgmq
 from tests.accuracy.systems.procrastinate import Procrastinate
 from tests.accuracy.systems.table import Table
 
@@ -14,4 +15,5 @@ SYSTEMS = {
     "procrastinate": Procrastinate,
     "graphile": Graphile,
     "table": Table,
+    "pgmq": Pgmq,
 }

@@ -134,4 +134,4 @@ def by_queue(rows: Iterable[Row]) -> Mapping[str, list[Row]]:
 
 
 def error_of(row: Row) -> RawError | None:
-    return None if row["error"] is None else RawError(row["error"], row.get("error_label") or "")
+    return None if row.get("error") is None else RawError(row["error"], row.get("error_label") or "")

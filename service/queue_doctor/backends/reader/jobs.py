@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 
-from queue_doctor.backends.declaration import Columns, Phase, Rows, System
+from queue_doctor.backends.declaration import SAMPLED, Columns, Phase, Rows, System
 from queue_doctor.db.sql import bound, epoch
 
 UNFINISHED = (Phase.WAITING, Phase.RETRYING, Phase.RUNNING, Phase.STRAY, Phase.ARCHIVED_STRAY)
@@ -154,7 +154,8 @@ class _Branch:
         joins = "".join(f"\n{join}" for alias, join in self._system.joins.items() if f"{alias}." in _aliases(mentions))
         sample = f" TABLESAMPLE SYSTEM ({100 * share!r}) REPEATABLE (0)" if share < 1 else ""
         limit = f" ORDER BY {self._order} DESC LIMIT {latest}" if latest and self._order else ""
-        return f"(SELECT {listed}\nFROM {self._source}{sample}{joins}\nWHERE {condition}{limit})"
+        source = self._source.replace(SAMPLED, sample) if SAMPLED in self._source else self._source + sample
+        return f"(SELECT {listed}\nFROM {source}{joins}\nWHERE {condition}{limit})"
 
     def _test(self, phase: Phase) -> str:
         rows, since = self._rows[phase], self._since[phase]

@@ -239,6 +239,7 @@ async def read_job(
         return Document(text, row.get(f"{name}_characters") or 0, why)
 
     # A job that is in two sources, as after an archiving that lost a race, counts in the first.
+    first = {row["queue"]: row["source"] for row in reversed(rows)}
     return [
         JobRecord(
             job=page.job_of(row),
@@ -248,7 +249,7 @@ async def read_job(
             **{name: document(row, name) for name in _DOCUMENTS},
         )
         for row in rows
-        if row["source"] == rows[0]["source"]
+        if row["source"] == first[row["queue"]]
     ]
 
 

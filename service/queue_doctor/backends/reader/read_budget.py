@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 
 from queue_doctor.backends.contract import KeptAnswer, ReadPlan
 from queue_doctor.backends.declaration import Phase, System
@@ -33,7 +32,6 @@ _FEWEST_SET_ASIDE = 50_000
 _ROOM_FOR_A_WRAPPER = 100
 _KEPT_FOR_A_CLOSER_LOOK = 0.4
 """A share of the time that is left. A read that begins just before may still take some of it."""
-_LONGEST_KEPT = timedelta(hours=1)
 
 JOBS, URGENT_JOBS = "the jobs", "the running and failed jobs"
 CLOSER_LOOK, URGENT_CLOSER_LOOK = "the queues that need a closer look", "the queues that have a burst of failures"
@@ -67,9 +65,8 @@ async def read_facts(
     gap_in: Callable[[str], Unavailable | None],
 ) -> Sections:
     """`gap_in` says why the role cannot run some SQL, if it cannot."""
-    pages = max(table.pages for table in installed.schema.tables.values())
-    for key in [key for key, kept in plan.slow_facts.items() if plan.now - kept.at >= _LONGEST_KEPT]:
-        del plan.slow_facts[key]
+    pages = max(installed.system.finished_pages, *(table.pages for table in installed.schema.tables.values()))
+    plan.forget_old_facts()
     kept = {
         purpose: each
         for (purpose, window), each in plan.slow_facts.items()

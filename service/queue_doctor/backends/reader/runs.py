@@ -53,7 +53,7 @@ def _thinned(system: System, jobs: str, most: int, when: str = "true", fewest: i
     """A SELECT of one row, in which `tasks` has the runs of each task of a relation, packed as text, and `queues` has
     each queue's count. Only the largest tasks are thinned, so that a rare one is whole beside a busy one. A
     task with under `fewest` jobs is not kept apart."""
-    most //= _LOOKED_UP_IS_DEARER if system.dates_are_looked_up else 1
+    most = int(most * system.share_of_runs) // (_LOOKED_UP_IS_DEARER if system.dates_are_looked_up else 1)
     task = "task" if system.columns.task else f"'{NO_TASK}'::text"
     # Where each date takes a look-up, only the jobs that are kept get one.
     is_counted, last_at = when, epoch(f"max(finished_at) FILTER (WHERE NOT is_failed AND {was_run(system)})")
