@@ -7,6 +7,7 @@ from queue_doctor.backends.good_job import GoodJob
 from queue_doctor.backends.graphile import Graphile
 from queue_doctor.backends.oban import Oban
 from queue_doctor.backends.pgboss import PgBoss
+from queue_doctor.backends.pgmq import Pgmq
 from queue_doctor.backends.pgqueuer import PgQueuer
 from queue_doctor.backends.procrastinate import Procrastinate
 from queue_doctor.backends.queen import Queen
@@ -26,5 +27,6 @@ BACKENDS: tuple[Backend, ...] = (
     SolidQueue(),
     GoodJob(),
     PgQueuer(),
+    Pgmq(),
     HomeMade(),
 )

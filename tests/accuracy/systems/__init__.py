@@ -5,6 +5,7 @@ from tests.accuracy.systems.good_job import GoodJob
 from tests.accuracy.systems.graphile import Graphile
 from tests.accuracy.systems.oban import Oban
 from tests.accuracy.systems.pgboss import PgBoss, PgBoss10
+from tests.accuracy.systems.pgmq import Pgmq
 from tests.accuracy.systems.pgqueuer import PgQueuer
 from tests.accuracy.systems.procrastinate import Procrastinate
 from tests.accuracy.systems.river import River
@@ -23,4 +24,5 @@ SYSTEMS = {
     "solid_queue": SolidQueue,
     "good_job": GoodJob,
     "pgqueuer": PgQueuer,
+    "pgmq": Pgmq,
 }

@@ -6,7 +6,17 @@ from types import MappingProxyType
 
 from queue_doctor.backends.backend import Backend
 from queue_doctor.backends.contract import heartbeats
-from queue_doctor.backends.declaration import IdType, Listing, OldJobs, Phase, Recent, Rows, System, long_before
+from queue_doctor.backends.declaration import (
+    SAMPLED,
+    IdType,
+    Listing,
+    OldJobs,
+    Phase,
+    Recent,
+    Rows,
+    System,
+    long_before,
+)
 from queue_doctor.backends.pgboss import expressions as job
 from queue_doctor.backends.pgboss import schedules, version10_remedies, workers
 from queue_doctor.backends.pgboss.dead_letters import DEAD_LETTERS
@@ -64,18 +74,13 @@ class PgBoss10(Backend):
         columns, pages = job.columns(layout), sum(schema.tables[name].pages for name in layout.job_tables)
         # No job is archived before it has finished, and only `archived_on` has an index.
         recent = Recent(lambda since: f"completed_on >= {since} AND archived_on >= {since}", "completed_on")
-
-        def source(sample: str) -> str:
-            # deleteQueue() leaves the queue's archived jobs behind.
-            is_of_a_queue = f"NOT is_archived OR name IN (SELECT name FROM {queues})"
-            return f"(SELECT * FROM {layout.all_jobs(sample)}\n  WHERE {is_of_a_queue}) AS job"
-
+        # deleteQueue() leaves the queue's archived jobs behind.
+        is_of_a_queue = f"NOT is_archived OR name IN (SELECT name FROM {queues})"
         return System(
             dialect=layout.dialect,
             version=f"SELECT max(version) FROM {versions}",
             capabilities=[heartbeats(are_readable=False)],
-            source=source(""),
-            sampled_source=source,
+            source=f"(SELECT * FROM {layout.all_jobs(SAMPLED)}\n  WHERE {is_of_a_queue}) AS job",
             # A job that is archived unfinished keeps its state, but will never run.
             columns=replace(columns, state=f"CASE WHEN {_HAS_LAPSED} THEN 'lapsed' ELSE state::text END"),
             id_type=IdType.UUID,
