@@ -1,7 +1,5 @@
-"""Draws the README's picture: `queue-doctor demo --json | python scripts/picture.py`."""
+"""Draws the README's picture: the first screen of `queue-doctor demo --json | python scripts/picture.py`."""
 
-import io
-import re
 import sys
 from html import escape
 from pathlib import Path
@@ -11,32 +9,12 @@ from rich.style import Style
 from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
-from queue_doctor.cli.render_report import render_report
+from queue_doctor.cli.overview import overview
 from queue_doctor.cli.terminal import Terminal
 from queue_doctor.model.report import Report
 
 PICTURE = Path(__file__).resolve().parent.parent / "docs/report.svg"
-_COLUMNS, _CHARACTER_WIDTH, _LINE_HEIGHT, _MARGIN = 100, 8.4, 19, 16
-# From each line that matches the first pattern up to one that matches the second.
-_EXCERPTS = (
-    (r"^CRITICAL", r"^   Evidence"),
-    (r"^   Avoid .*bulk-retry", r"^   Verify"),
-    (r"root cause$", r"^   A heartbeat"),
-    (r"a symptom of", r"^ +(The holder|Its due)"),
-)
-
-
-def _excerpts(lines: list[Text]) -> list[Text]:
-    kept: list[Text] = []
-    until = None
-    for line in lines:
-        until = until or next((end for start, end in _EXCERPTS if re.search(start, line.plain)), None)
-        if until and re.search(until, line.plain):
-            kept.append(Text(" " * (len(line.plain) - len(line.plain.lstrip())) + "…", style="dim"))
-            until = None
-        elif until:
-            kept.append(line)
-    return kept
+_COLUMNS, _CHARACTER_WIDTH, _LINE_HEIGHT, _MARGIN = 80, 8.4, 19, 16
 
 
 def _weight(style: Style | None) -> str:
@@ -68,7 +46,5 @@ def _svg(lines: list[Text], console: Console) -> str:
 
 
 if __name__ == "__main__":
-    screen = io.StringIO()
-    console = Console(file=screen, force_terminal=True, color_system="standard", soft_wrap=True, highlight=False)
-    render_report(Report.model_validate_json(sys.stdin.read()), Terminal(console))
-    PICTURE.write_text(_svg(_excerpts(list(Text.from_ansi(screen.getvalue()).split())), console))
+    console = Console(force_terminal=True, width=_COLUMNS)
+    PICTURE.write_text(_svg(overview(Report.model_validate_json(sys.stdin.read()), Terminal(console)), console))

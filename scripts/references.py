@@ -31,6 +31,7 @@ def references() -> dict[Path, str]:
         ROOT / "docs/metrics.md": _NOTICE + _metrics(),
         ROOT / "docs/queue-systems.md": _NOTICE + _queue_systems(),
         ROOT / "bridge/queue_doctor_bridge/read_tools.json": _read_tools(),
+        ROOT / "service/queue_doctor/cli/tools.json": _commands(),
     }
 
 
@@ -142,6 +143,29 @@ series that depend on it disappear: old figures are never served as current. [De
 and the dashboard.
 
 {_table(["Metric", "Type", "Labels", "Meaning"], rows)}"""
+
+
+def _commands() -> str:
+    """What the terminal's commands are made from."""
+
+    def argument(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, str]:
+        own = schema.get("anyOf", [schema])[0]
+        own = root["$defs"][own["$ref"].rpartition("/")[2]] if "$ref" in own else own
+        words = " ".join(schema.get("description", "").split())
+        words += f" One of: {', '.join(own['enum'])}." if "enum" in own and own["enum"][0] not in words else ""
+        words += f" By default, {schema['default']}." if schema.get("default") else ""
+        return {"type": "json" if own.get("type", "object") == "object" else own["type"], "help": words.strip()}
+
+    def command(tool: AnyTool) -> dict[str, object]:
+        schema = tool.arguments.model_json_schema()
+        return {
+            **{name: getattr(tool, name) for name in ("name", "title", "description")},
+            "isAction": tool.action is not None,
+            "required": schema.get("required", []),
+            "arguments": {name: argument(each, schema) for name, each in schema["properties"].items()},
+        }
+
+    return "[\n" + ",\n".join(json.dumps(command(tool)) for tool in (*TOOLS, *ACTIONS)) + "\n]\n"
 
 
 def _read_tools() -> str:

@@ -3,7 +3,5 @@
 The public surface is the commands, routes, tools and settings. In Python it is `__version__` alone.
 """
 
-from importlib.metadata import version
-
-__version__ = version("queue-doctor")
+__version__ = "0.1.0"
 __all__ = ["__version__"]

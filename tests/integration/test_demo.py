@@ -75,9 +75,8 @@ def test_the_demo_shows_its_faults_and_one_chain_alike_through_cli_curl_and_brid
             process.send_signal(signal.SIGINT)
             process.wait(60)
 
-    assert re.findall(r"^ *\d[\d.]+ [A-Z]+  (\S+)", printed, re.M) == [
-        finding["rule"] for finding in reports[0]["findings"]
-    ]
+    roots = [each["id"] for each in reports[0]["findings"] if not each["causedBy"] and each["severity"] != "info"]
+    assert re.findall(r"^\d+\. [A-Z]+  .* (\S+)$", printed, re.M) == [*roots, roots[0]]
     assert "backdated" in printed
     assert "\x1b" not in printed
     for report in reports:

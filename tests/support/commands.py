@@ -36,15 +36,15 @@ def clean_environment(extra):
     return {**{name: value for name, value in os.environ.items() if not is_ours(name)}, **extra}
 
 
-def run(*arguments, environment=None, program="queue-doctor", as_installed=False):
-    if program == "queue-doctor" and not as_installed and arguments[:1] != ("demo",):
+def run(*arguments, environment=None, program="queue-doctor", as_installed=False, typed=None):
+    if program == "queue-doctor" and not as_installed and typed is None and arguments[:1] != ("demo",):
         with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
             code = Forked(arguments, clean_environment(environment or {}), stdout.name, stderr.name).wait(240)
             return subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
     return subprocess.run(
         [script(program), *arguments],
         env=clean_environment(environment or {}),
-        stdin=subprocess.DEVNULL,
+        input=typed or "",
         capture_output=True,
         text=True,
         timeout=240,

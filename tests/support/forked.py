@@ -6,7 +6,13 @@ import subprocess
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["queue_doctor.cli.main", "queue_doctor.api.server", "tests.support.forked"])
+_CONTEXT.set_forkserver_preload(
+    [
+        *(f"queue_doctor.cli.{name}" for name in ("main", "diagnose", "run_tool", "grants", "map_table")),
+        "queue_doctor.api.server",
+        "tests.support.forked",
+    ]
+)
 
 
 def _become_the_command(arguments, environment, stdout, stderr):

@@ -19,7 +19,7 @@ from queue_doctor.model.errors import SettingsError
 from queue_doctor.settings.load import load_settings
 from tests.support.history import contents, query
 
-FORMAT_1 = Path(__file__).parent / "history_format_1.db"
+CURRENT = Path(__file__).parent / f"history_format_{FORMAT}.db"
 EPOCH = datetime.fromtimestamp(0, UTC)
 NOBODY = 65534
 # A fork of the test process itself could inherit a lock that another thread holds.
@@ -28,7 +28,7 @@ PROCESSES = multiprocessing.get_context("forkserver")
 
 @pytest.fixture
 def path(tmp_path):
-    return Path(shutil.copy(FORMAT_1, tmp_path / "history.db"))
+    return Path(shutil.copy(CURRENT, tmp_path / "history.db"))
 
 
 def act(history, summary="retry_jobs"):
@@ -40,9 +40,11 @@ def summaries(history):
     return history.store.run(lambda db: [event.summary for event in events.events_since(db, EPOCH)])
 
 
-def test_a_file_of_format_1_opens_whole(path):
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_file_of_each_format_opens_whole(path, version):
+    shutil.copy(CURRENT.with_stem(f"history_format_{version}"), path)
     before, history = contents(path), History(path)
-    assert query(path, "PRAGMA user_version") == [(1,)]
+    assert query(path, "PRAGMA user_version") == [(version,)]
     assert all(before.values())
     assert len(summaries(history)) == len(before["events"])
     [storm] = history.open_storms("pgboss")
@@ -51,15 +53,18 @@ def test_a_file_of_format_1_opens_whole(path):
     assert (life.rule, life.whole.severity, list(life.by_queue)) == ("retry-storm", "warning", ["mail"])
     remembered = dict(hours.each_record(history.store, "pgboss", None, sorted({row[0] for row in before["hours"]})))
     assert sum(hour.failed for hour in remembered["mail"].values()) == 25
-    assert (history.store.problem, contents(path)) == (None, before)
+    assert (history.store.problem, query(path, "PRAGMA user_version")) == (None, [(FORMAT,)])
+    for table, rows in contents(path).items():
+        assert [row[: len(old)] for row, old in zip(rows, before[table], strict=True)] == before[table]
 
 
 def test_the_schema_does_not_change_without_the_format(tmp_path):
     def shape(file):
-        return query(file, "SELECT type, name, sql FROM sqlite_master ORDER BY name")
+        named = query(file, "SELECT type, name, sql FROM sqlite_master ORDER BY name")
+        return [(kind, name, "".join(str(sql).split())) for kind, name, sql in named]
 
     assert Store(tmp_path / "new.db").check() is None
-    assert shape(tmp_path / "new.db") == shape(FORMAT_1.with_stem(f"history_format_{FORMAT}"))
+    assert shape(tmp_path / "new.db") == shape(CURRENT)
     assert (tmp_path / "new.db").stat().st_mode & 0o777 == 0o600
 
 
@@ -117,7 +122,7 @@ def test_an_unusable_file_is_left_as_it_is_and_taken_up_again_once_it_is_sound(p
     assert len(caplog.records) == 1
 
     Path(f"{path}-wal").unlink(missing_ok=True)
-    shutil.copy(FORMAT_1, path)
+    shutil.copy(CURRENT, path)
     act(history, "third")
     assert history.store.problem is None
     assert {"first", "second", "third"} < set(summaries(History(path)))
@@ -169,13 +174,13 @@ def check_as_a_user(path, answers):
 @pytest.mark.parametrize(("file_mode", "directory_mode"), [(0o444, 0o777), (0o666, 0o555)], ids=["file", "directory"])
 def test_a_read_only_file_is_noticed_before_anything_is_recorded(file_mode, directory_mode):
     with tempfile.TemporaryDirectory() as directory:
-        path, answers = Path(shutil.copy(FORMAT_1, directory)), PROCESSES.Queue()
+        path, answers = Path(shutil.copy(CURRENT, directory)), PROCESSES.Queue()
         path.chmod(file_mode)
         path.parent.chmod(directory_mode)
         [code] = in_processes(check_as_a_user, [path, answers])
         assert code == 0
         assert "cannot be written" in answers.get(timeout=60)
-        assert files_in(path.parent) == {path.name: FORMAT_1.read_bytes()}
+        assert files_in(path.parent) == {path.name: CURRENT.read_bytes()}
 
 
 def in_processes(work, *arguments):
@@ -204,7 +209,7 @@ def test_a_kill_in_the_middle_of_a_write_loses_only_that_write(path, is_new):
     if is_new:
         path.unlink()
     assert in_processes(die_while_writing, [path]) == [-signal.SIGKILL]
-    assert path.stat().st_size > 10 * FORMAT_1.stat().st_size
+    assert path.stat().st_size > 10 * CURRENT.stat().st_size
     assert Store(path).check() is None
     assert contents(path) == ({table: [] for table in before} if is_new else before)
 

@@ -9,17 +9,17 @@ import time
 from pathlib import Path
 
 from queue_doctor.api import server
-from queue_doctor.cli.one_call import call_once, print_json
-from queue_doctor.cli.render_report import render_report
+from queue_doctor.cli.calls import call_once, print_json
+from queue_doctor.cli.render_report import brief_report
 from queue_doctor.cli.startup import start_logging
 from queue_doctor.cli.terminal import Terminal
 from queue_doctor.demo.stage import STAGED, sick_queues
 from queue_doctor.model.callers import new_token
 from queue_doctor.model.errors import BadArgumentError, SettingsError
+from queue_doctor.model.report import Report
 from queue_doctor.settings.load import load_settings
 from queue_doctor.settings.values import Listen
 from queue_doctor.settings.variables import Settings
-from queue_doctor.tools.diagnose import diagnose
 
 
 def run_demo(backend: str, *, as_json: bool, keep_serving: bool) -> None:
@@ -40,13 +40,16 @@ def run_demo(backend: str, *, as_json: bool, keep_serving: bool) -> None:
     with sick_queues([each for each in STAGED if backend in (each.name, "all")], progress) as url:
         settings = load_settings({"QUEUE_DOCTOR_DATABASE_URL": url, "QUEUE_DOCTOR_TOKEN": new_token()})
         progress("Diagnosing\n")
-        report = call_once(settings, diagnose, {"limit": 50})
+        report = call_once("diagnose", {"limit": 50, "forTerminal": not as_json}, settings)
         if as_json:
             print_json(report)
         else:
-            render_report(report, Terminal())
+            terminal = Terminal()
+            terminal.show(brief_report(Report.model_validate(report), terminal))
         if keep_serving:
             _serve(settings, url, to_stderr=as_json)
+        else:
+            progress("The demo's database is gone now. With --serve it stays up, for the other commands.")
 
 
 def _serve(settings: Settings, database_url: str, *, to_stderr: bool) -> None:

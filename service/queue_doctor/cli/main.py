@@ -1,49 +1,24 @@
-"""The `queue-doctor` command."""
+"""The `queue-doctor` command. Each of its commands imports what it needs, so that help and completion are quick."""
 
-import asyncio
 import signal
 import sys
-import traceback
 from enum import StrEnum
 from functools import partial
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.markdown import Markdown
 
 from queue_doctor import __version__
-from queue_doctor.backends import BACKENDS
-from queue_doctor.backends.backend import Backend
-from queue_doctor.backends.grants import grants_sql
-from queue_doctor.backends.table.mapped import MappedTable
-from queue_doctor.cli.map_table import print_draft
-from queue_doctor.cli.one_call import call_once, print_json
-from queue_doctor.cli.render_info import render_info
-from queue_doctor.cli.render_markdown import render_failure, render_markdown
-from queue_doctor.cli.render_report import render_report
-from queue_doctor.cli.startup import COULD_NOT_RUN, start, start_logging
-from queue_doctor.cli.terminal import Terminal
-from queue_doctor.db.sql import check_name
-from queue_doctor.diagnosis.doctor import Doctor
-from queue_doctor.model.callers import digest, new_token
-from queue_doctor.model.errors import BadArgumentError, DoctorError, SettingsError
-from queue_doctor.model.report import Status
-from queue_doctor.rules import RULES, find_rule
-from queue_doctor.settings.load import load_settings
-from queue_doctor.settings.variables import Settings
-from queue_doctor.tools.diagnose import diagnose as diagnose_tool
-from queue_doctor.tools.fitting import ANSWER_BYTES
-from queue_doctor.tools.server_info import server_info
+from queue_doctor.cli import COULD_NOT_RUN
+from queue_doctor.cli.tool_commands import add_tool_commands
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-_EXIT_CODES = {Status.HEALTHY: 0, Status.WARNING: 1, Status.CRITICAL: 2, Status.UNKNOWN: COULD_NOT_RUN}
+Queue = Annotated[str | None, typer.Option(help="Only this queue.")]
+Source = Annotated[str | None, typer.Option(help="Only this source.")]
 
 app = typer.Typer(
     help="What is wrong with a PostgreSQL job queue, why, and the safest way out. "
-    "Settings are environment variables: start with QUEUE_DOCTOR_DATABASE_URL.",
-    add_completion=False,
+    "Set QUEUE_DOCTOR_DATABASE_URL, or QUEUE_DOCTOR_URL and QUEUE_DOCTOR_TOKEN to ask a running service.",
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -73,43 +48,47 @@ def _options(
 
 @app.command()
 def diagnose(
+    finding: Annotated[str | None, typer.Argument(metavar="[ID]", help="Print only this finding, in full.")] = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Print every finding in full, and all that is unchecked.")
+    ] = False,
     form: Annotated[
         Format | None, typer.Option("--format", help="By default, text. markdown suits a ticket or a mail.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
-    queue: Annotated[str | None, typer.Option(help="Only this queue.")] = None,
+    queue: Queue = None,
     rule: Annotated[str | None, typer.Option(help="Only this rule.")] = None,
-    source: Annotated[str | None, typer.Option(help="Only this source.")] = None,
+    source: Source = None,
     window_hours: Annotated[float, typer.Option(help="How far back to look.")] = 24,
     limit: Annotated[
-        int | None, typer.Option(help="The most findings to print. By default 20, or in JSON fewer if they are long.")
+        int | None,
+        typer.Option(help="The most findings. In Markdown 20 by default, and in JSON fewer if they are long."),
     ] = None,
 ) -> int:
-    """Diagnose once, straight from the database.
+    """Say what is wrong, why, and what to do.
 
     Exits 0 if healthy, 1 for a warning, 2 if critical, and 3 if unknown or it could not run.
     """
-    if as_json and form not in (None, Format.JSON):
-        raise BadArgumentError(f"--json and --format {form} ask for different things. Give one.")
-    as_json |= form is Format.JSON
-    arguments = {"queue": queue, "rule": rule, "source": source, "windowHours": window_hours, "limit": limit}
-    try:
-        report = call_once(start(), diagnose_tool, arguments, budget=ANSWER_BYTES if as_json else None)
-    except DoctorError as error:
-        if as_json:
-            from queue_doctor.api.problems import Problem
+    from queue_doctor.cli.diagnose import run_diagnose
 
-            print_json(Problem.of(error))
-        elif form is Format.MARKDOWN:
-            print(render_failure(str(error)))
-        raise
-    if as_json:
-        print_json(report)
-    elif form is Format.MARKDOWN:
-        print(render_markdown(report))
-    else:
-        render_report(report, Terminal())
-    return _EXIT_CODES[report.status]
+    if as_json and form not in (None, Format.JSON):
+        raise typer.BadParameter(f"--json and --format {form} ask for different things. Give one.")
+    arguments = {"queue": queue, "rule": rule, "source": source, "windowHours": window_hours, "limit": limit}
+    return run_diagnose(arguments, Format.JSON if as_json else form or Format.TEXT, finding, is_full=full)
+
+
+@app.command()
+def watch(
+    queue: Queue = None,
+    source: Source = None,
+    interval: Annotated[float, typer.Option(min=1, help="Seconds between looks, or more if one is slow.")] = 15,
+) -> None:
+    """Keep the overview live, until Ctrl-C."""
+    import asyncio
+
+    from queue_doctor.cli import diagnose
+
+    asyncio.run(diagnose.watch({"queue": queue, "source": source}, interval))
 
 
 @app.command()
@@ -118,12 +97,17 @@ def check(as_json: AsJson = False) -> int:
 
     Exits 0 if ready, and 3 if not.
     """
-    info = call_once(start(), server_info, {})
+    from queue_doctor.cli.calls import call_once, print_json
+    from queue_doctor.cli.render_info import render_info
+    from queue_doctor.cli.terminal import Terminal
+    from queue_doctor.model.server_info import ServerInfo
+
+    info = call_once("server_info", {})
     if as_json:
         print_json(info)
     else:
-        render_info(info, Terminal())
-    return 0 if info.ready else COULD_NOT_RUN
+        render_info(ServerInfo.model_validate(info), Terminal())
+    return 0 if info["ready"] else COULD_NOT_RUN
 
 
 @app.command("map")
@@ -132,7 +116,11 @@ def map_table(
     database: Annotated[str | None, typer.Option(help="One of the config file's. By default, the first.")] = None,
 ) -> None:
     """Draft the config file's block for a job table of your own."""
-    asyncio.run(print_draft(start(), table, database))
+    import asyncio
+
+    from queue_doctor.cli.map_table import print_draft
+
+    asyncio.run(print_draft(table, database))
 
 
 @app.command()
@@ -143,6 +131,9 @@ def serve(
 ) -> None:
     """Run the service. Needs QUEUE_DOCTOR_TOKEN."""
     from queue_doctor.api import server, staying_up
+    from queue_doctor.cli.startup import start, start_logging
+    from queue_doctor.model.errors import SettingsError
+    from queue_doctor.settings.load import load_settings
 
     # A container's first process ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -189,33 +180,16 @@ def grants(
     write: Annotated[bool, typer.Option("--write", help="The separate role that actions write as.")] = False,
 ) -> None:
     """Print SQL for a least-privilege role."""
-    settings = start(needs_database=False)
-    if role is None:
-        role = "queue_doctor_writer" if write else "queue_doctor"
-    try:
-        role, schema = check_name(role), check_name(schema) if schema else settings.schema_
-    except ValueError as error:
-        raise BadArgumentError(f"--role and --schema take a name, and {error}.") from None
-    backend = backend or settings.backend
-    chosen = next((each for each in BACKENDS if backend in (None, each.name)), None)
-    if chosen is None:
-        raise BadArgumentError(f"--backend takes one of: {', '.join(each.name for each in BACKENDS)}.")
-    found = asyncio.run(_find_schemas(settings.model_copy(update={"schema_": schema, "backend": backend})))
-    if not found:
-        found = [(each.table.schema, MappedTable(each)) for each in settings.config.tables if not each.database]
-    if not found and not chosen.usual_schema:
-        raise BadArgumentError(
-            "No home-made job table was found. Set QUEUE_DOCTOR_DATABASE_URL to any role that can connect, or "
-            "QUEUE_DOCTOR_CONFIG to a file with the table's block, which `queue-doctor map` drafts."
-        )
-    if not found and not backend and schema:
-        chosen = next((each for each in BACKENDS if each.usual_schema == schema), chosen)
-    print(grants_sql(role, found or [(schema or chosen.usual_schema, chosen)], with_stats=stats, to_write=write))
+    from queue_doctor.cli.grants import print_grants
+
+    print_grants(role, backend, schema, stats=stats, write=write)
 
 
 @app.command()
 def token() -> None:
     """Print a new token. Its SHA-256 goes to stderr."""
+    from queue_doctor.model.callers import digest, new_token
+
     made = new_token()
     print(made)
     print(f"sha256: {digest(made)}", file=sys.stderr)
@@ -226,6 +200,12 @@ def explain(
     rule: Annotated[str | None, typer.Argument(help="A rule's name. Without it, all are listed.")] = None,
 ) -> None:
     """Print a rule's page."""
+    from rich.console import Console
+    from rich.markdown import Markdown
+
+    from queue_doctor.cli.terminal import Terminal
+    from queue_doctor.rules import RULES, find_rule
+
     if rule is None:
         terminal, width = Terminal(), max(len(each.name) for each in RULES) + 2
         for each in RULES:
@@ -236,10 +216,7 @@ def explain(
         print(find_rule(rule).page, end="")
 
 
-async def _find_schemas(settings: Settings) -> list[tuple[str, Backend]]:
-    """Empty where the database cannot be read, as is usual before the role exists."""
-    async with Doctor(settings) as doctor:
-        return [(source.schema, source.backend) for survey in (await doctor.survey())[:1] for source in survey.sources]
+add_tool_commands(app)
 
 
 def main() -> None:
@@ -248,10 +225,12 @@ def main() -> None:
     # Python exits 1 on a crash and typer 2 on a usage error, which would read as "warning" and "critical".
     try:
         sys.exit(app(standalone_mode=False))
-    except DoctorError as error:
-        print(error, file=sys.stderr)
     except typer.TyperException as error:
         print(f"{error.format_message()}\nSee `queue-doctor --help`.", file=sys.stderr)
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        import traceback
+
+        from queue_doctor.model.errors import DoctorError
+
+        print(error if isinstance(error, DoctorError) else traceback.format_exc(), file=sys.stderr)
     sys.exit(COULD_NOT_RUN)

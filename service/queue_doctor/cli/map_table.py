@@ -6,14 +6,15 @@ from queue_doctor.backends.table.catalog import find_table
 from queue_doctor.backends.table.draft import draft_block
 from queue_doctor.backends.table.mapping import parse_table_name
 from queue_doctor.backends.table.profile import read_profile
+from queue_doctor.cli.startup import start
 from queue_doctor.db.catalog import catalog_query, parse_catalog
 from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.model.errors import BadArgumentError
-from queue_doctor.settings.variables import Settings
 from queue_doctor.text import prose
 
 
-async def print_draft(settings: Settings, table: str, database: str | None) -> None:
+async def print_draft(table: str, database: str | None) -> None:
+    settings = start()
     try:
         typed = parse_table_name(table)
     except ValueError as error:

@@ -42,3 +42,7 @@ def _span(text: str) -> str:
 def _backticks(text: str, *, least: int) -> str:
     """More than the text has in a row, so that it cannot close them."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {inline(line)}" for line in lines)

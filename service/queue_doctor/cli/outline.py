@@ -25,18 +25,18 @@ class Entry:
         finding = self.finding
         parts = [
             f"{finding.rule} in {finding.source}",
-            self._role,
+            self.role,
             "" if finding.ongoing else "ended",
             "silenced" if finding.silenced else "",
         ]
         return ", ".join(filter(None, parts))
 
     @property
-    def _role(self) -> str:
+    def role(self) -> str:
         if self.depth:
             return f"a symptom of {_dotted(self.path[:-1])}"
         if self.finding.caused_by:
-            return f"a symptom of {self.finding.caused_by[0]}, which is not shown"
+            return f"a symptom of {self.finding.caused_by[0]}, which is not shown here"
         return "root cause" if self.finding.story else ""
 
 

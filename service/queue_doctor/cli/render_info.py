@@ -1,7 +1,7 @@
 import json
 
 from queue_doctor.cli.terminal import Terminal
-from queue_doctor.tools.server_info_answer import DatabaseInfo, ServerInfo, SourceInfo
+from queue_doctor.model.server_info import DatabaseInfo, ServerInfo, SourceInfo
 
 _GUARANTEES = {
     "transaction": "Reads do not run in a read-only transaction.",
@@ -51,7 +51,7 @@ def _render_database(database: DatabaseInfo, terminal: Terminal) -> None:
     for each in database.possible_queues or ():
         why = f"{each.table} looks like a job queue ({', '.join(each.columns)}), and is not watched. If it is one:"
         _item(terminal, "note", why)
-        terminal.verbatim(each.command, indent=11)
+        terminal.show(terminal.verbatim(each.command, indent=11))
     for limitation in database.limitations:
         _item(terminal, "note", limitation)
     for problem in database.problems:
@@ -79,7 +79,7 @@ def _render_source(source: SourceInfo, terminal: Terminal) -> None:
         _item(terminal, "note", limitation)
     if source.helpful_index:
         _item(terminal, "note", source.helpful_index.effect)
-        terminal.verbatim(source.helpful_index.sql, indent=11)
+        terminal.show(terminal.verbatim(source.helpful_index.sql, indent=11))
 
 
 def _item(terminal: Terminal, mark: str, text: str) -> None:

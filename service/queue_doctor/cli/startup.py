@@ -3,11 +3,11 @@
 import logging
 import time
 
+from queue_doctor.model.callers import PERMISSIONS, READ, Caller
 from queue_doctor.settings.load import load_settings, warn_of_unknown_variables
 from queue_doctor.settings.variables import Settings
 from queue_doctor.text.untrusted import mask
 
-COULD_NOT_RUN = 3
 _LEVELS = {
     "debug": logging.DEBUG,
     "info": logging.INFO,
@@ -39,6 +39,12 @@ def start(*, needs_database: bool = True, needs_token: bool = False) -> Settings
             "Give each its own: see `queue-doctor grants`."
         )
     return settings
+
+
+def local_caller(settings: Settings) -> Caller:
+    """Whoever holds the database's URL needs no token, and may take the actions that the settings list."""
+    permissions = (name for name in settings.actions if name in PERMISSIONS)
+    return Caller(permissions=tuple(dict.fromkeys((READ, *permissions))), single_actions=settings.actions)
 
 
 def start_logging(level: str) -> None:

@@ -5,9 +5,9 @@ import asyncio
 from contextlib import suppress
 
 from queue_doctor import __version__
-from queue_doctor.cli.startup import COULD_NOT_RUN, start
+from queue_doctor.cli import COULD_NOT_RUN
+from queue_doctor.cli.startup import local_caller, start
 from queue_doctor.diagnosis.doctor import Doctor
-from queue_doctor.model.callers import PERMISSIONS, READ, Caller
 from queue_doctor.model.errors import DoctorError
 from queue_doctor.settings.variables import Settings
 from queue_doctor.tools.local import LocalTools
@@ -31,7 +31,5 @@ def main() -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    permissions = tuple(name for name in settings.actions if name in PERMISSIONS)
-    caller = Caller(permissions=tuple(dict.fromkeys((READ, *permissions))), single_actions=settings.actions)
     async with Doctor(settings) as doctor:
-        await serve_stdio(LocalTools(Context(doctor, caller)))
+        await serve_stdio(LocalTools(Context(doctor, local_caller(settings))))

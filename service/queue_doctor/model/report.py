@@ -1,9 +1,12 @@
 """The diagnosis as users receive it."""
 
+from collections.abc import Mapping
 from enum import StrEnum
+from typing import Literal
 
 from pydantic import Field, JsonValue
 
+from queue_doctor.model.failures import NO_ERROR_STORED
 from queue_doctor.model.snapshot import Cause
 from queue_doctor.model.verdict import Risk, Severity
 from queue_doctor.model.wire import Output, Time
@@ -76,6 +79,26 @@ class Silenced(Output):
     until: Time
 
 
+class Chart(Output):
+    """One of a queue's signs over time."""
+
+    title: str
+    unit: Literal["seconds", "per minute", "starts"]
+    queue: str
+    span_seconds: int
+    points: list[float | None]
+    """Evenly spaced, up to the time of the report. Null where nothing is known."""
+    usual: float | None
+
+
+class Examined(Output):
+    source: str
+    system: str
+    queues: int
+    rules: int
+    """How many ran."""
+
+
 class Finding(Output):
     id: str
     """Opaque, and the same for as long as the fault lasts."""
@@ -105,6 +128,8 @@ class Finding(Output):
     logs: Logs
     silenced: Silenced | None = Field(default=None, exclude_if=lambda silenced: silenced is None)
     """If set, the finding does not count towards the status or the alerts."""
+    chart: Chart | None = Field(default=None, exclude_if=lambda chart: chart is None)
+    """Only with forTerminal."""
 
 
 class Unchecked(Output):
@@ -118,6 +143,12 @@ class Unchecked(Output):
     """False where the queue system has no such notion. That is listed only for a rule that was asked for."""
     queue: str | None = Field(default=None, exclude_if=lambda queue: queue is None)
     """Set where the rule ran, but could not judge something in this queue."""
+
+
+class Unread(Output):
+    source: str | None
+    cause: Cause
+    reason: str
 
 
 class Report(Output):
@@ -136,3 +167,11 @@ class Report(Output):
     """What the answer leaves out, and how to ask for it."""
     unchecked: list[Unchecked]
     """What was not looked at. It is not known to be healthy."""
+    examined: list[Examined] = Field(default=[], exclude_if=lambda examined: not examined)
+    """Only with forTerminal."""
+
+
+def error_in(evidence: Mapping[str, object]) -> str | None:
+    """The masked error that a finding is about, whichever rule it is of."""
+    errors = (evidence.get(key) for key in ("dominantError", "commonestError", "error", "holderError", "lastError"))
+    return next((each for each in errors if isinstance(each, str) and each and NO_ERROR_STORED not in each), None)

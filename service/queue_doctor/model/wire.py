@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, PlainSerializer, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
 from queue_doctor.text.identifiers import shown_id
@@ -49,3 +49,9 @@ class Input(BaseModel):
         allow_inf_nan=False,
         frozen=True,
     )
+
+
+LeftOut = Annotated[
+    str | None,
+    Field(exclude_if=lambda note: note is None, description="What the answer leaves out, and how to ask for it."),
+]

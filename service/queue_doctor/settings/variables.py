@@ -79,7 +79,7 @@ class Settings(BaseModel):
     write_database_url: values.DatabaseUrl | None = Field(default=None, repr=False)
     """The role from `queue-doctor grants --write`, on the primary. Only actions use it."""
     actions: Annotated[tuple[values.ActionName, ...], values.CommaSeparated] = ()
-    """For `mcp-queue-doctor`, which has no tokens: the comma-separated actions, or permissions, that it may use."""
+    """The comma-separated actions, or permissions, that the commands and `mcp-queue-doctor` may use with no token."""
     audit_log: values.WritableFile | None = None
     """A file to append the record of tool calls to. By default it goes to stderr, whatever the log level."""
     axiom_token: values.HeaderValue | None = Field(default=None, repr=False)

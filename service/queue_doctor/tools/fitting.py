@@ -2,19 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Annotated, TypeVar
-
-from pydantic import Field
+from typing import TypeVar
 
 from queue_doctor.model.wire import Output
 
 ANSWER_BYTES = 30_000
 """Of compact JSON."""
 
-LeftOut = Annotated[
-    str | None,
-    Field(exclude_if=lambda note: note is None, description="What the answer leaves out, and how to ask for it."),
-]
 AnswerT = TypeVar("AnswerT", bound=Output)
 
 

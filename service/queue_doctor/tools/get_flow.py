@@ -1,8 +1,8 @@
 from queue_doctor.backends.backend import Records
 from queue_doctor.model.job import Child
-from queue_doctor.model.wire import Output, ShownId
+from queue_doctor.model.wire import LeftOut, Output, ShownId
 from queue_doctor.tools.arguments import Limit
-from queue_doctor.tools.fitting import LeftOut, largest_that_fits, left_out
+from queue_doctor.tools.fitting import largest_that_fits, left_out
 from queue_doctor.tools.job_lookup import JobArguments, find_job
 from queue_doctor.tools.tool import Context, tool
 from queue_doctor.triage.fingerprint import display

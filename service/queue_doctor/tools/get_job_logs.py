@@ -7,9 +7,9 @@ from queue_doctor.logs.contract import Search
 from queue_doctor.model.errors import ReadError, UnsupportedError
 from queue_doctor.model.report import LogStatus
 from queue_doctor.model.snapshot import DEFAULT_WINDOW
-from queue_doctor.model.wire import Output, ShownId, Time
+from queue_doctor.model.wire import LeftOut, Output, ShownId, Time
 from queue_doctor.text.untrusted import excerpt
-from queue_doctor.tools.fitting import LeftOut, largest_that_fits, left_out
+from queue_doctor.tools.fitting import largest_that_fits, left_out
 from queue_doctor.tools.job_lookup import JobArguments, find_job
 from queue_doctor.tools.tool import Context, tool
 

@@ -5,10 +5,10 @@ from pydantic import JsonValue
 from queue_doctor.backends.backend import Records
 from queue_doctor.model.failures import ErrorClass
 from queue_doctor.model.job import Document
-from queue_doctor.model.wire import Output, ShownId, Time
+from queue_doctor.model.wire import LeftOut, Output, ShownId, Time
 from queue_doctor.text import prose
 from queue_doctor.text.untrusted import excerpt_json
-from queue_doctor.tools.fitting import LeftOut, largest_that_fits
+from queue_doctor.tools.fitting import largest_that_fits
 from queue_doctor.tools.job_lookup import JobArguments, find_job
 from queue_doctor.tools.listing import headline
 from queue_doctor.tools.tool import Context, tool

@@ -4,11 +4,12 @@ from queue_doctor.backends.backend import Records
 from queue_doctor.model.errors import BadArgumentError
 from queue_doctor.model.failures import ErrorClass
 from queue_doctor.model.job import Job, JobFilter
-from queue_doctor.model.wire import Output, ShownId, Time
+from queue_doctor.model.report import Unread
+from queue_doctor.model.wire import LeftOut, Output, ShownId, Time
 from queue_doctor.text import prose
 from queue_doctor.tools.arguments import Name, QueueArguments, SliceArguments
-from queue_doctor.tools.fitting import LeftOut, largest_that_fits
-from queue_doctor.tools.listing import Unread, gather, headline
+from queue_doctor.tools.fitting import largest_that_fits
+from queue_doctor.tools.listing import gather, headline
 from queue_doctor.tools.tool import Context, tool
 from queue_doctor.triage.classify import classify
 from queue_doctor.triage.fingerprint import display

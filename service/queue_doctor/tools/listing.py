@@ -11,22 +11,16 @@ from queue_doctor.diagnosis.view import View
 from queue_doctor.model.errors import ReadError, UnsupportedError
 from queue_doctor.model.job import Job
 from queue_doctor.model.queues import JobCounts, Queues, queues_missing_from
-from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Section, Snapshot, Unavailable
-from queue_doctor.model.wire import Output, Time
+from queue_doctor.model.report import Unread
+from queue_doctor.model.snapshot import DEFAULT_WINDOW, Section, Snapshot, Unavailable
+from queue_doctor.model.wire import LeftOut, Output, Time
 from queue_doctor.text import prose
 from queue_doctor.text.untrusted import excerpt_json, shorten
 from queue_doctor.tools.arguments import QueueArguments
-from queue_doctor.tools.fitting import LeftOut
 from queue_doctor.tools.tool import Context
 
 _MOST_UNREAD = 8
 _LONGEST_REASON = 500
-
-
-class Unread(Output):
-    source: str | None
-    cause: Cause
-    reason: str
 
 
 class Listing(Output):

@@ -11,13 +11,7 @@ from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.diagnosis.selection import select
 from queue_doctor.diagnosis.sources import Discovery, Source, UnreadableSource
 from queue_doctor.model.errors import ReadError
-from queue_doctor.model.thresholds import Thresholds
-from queue_doctor.rules import RULES
-from queue_doctor.text import prose
-from queue_doctor.text.untrusted import printable
-from queue_doctor.tools.arguments import SourceArguments
-from queue_doctor.tools.fitting import fits, largest_that_fits, left_out
-from queue_doctor.tools.server_info_answer import (
+from queue_doctor.model.server_info import (
     CapabilityInfo,
     DatabaseInfo,
     DiagnosisCost,
@@ -30,6 +24,12 @@ from queue_doctor.tools.server_info_answer import (
     ServerInfo,
     SourceInfo,
 )
+from queue_doctor.model.thresholds import Thresholds
+from queue_doctor.rules import RULES
+from queue_doctor.text import prose
+from queue_doctor.text.untrusted import printable
+from queue_doctor.tools.arguments import SourceArguments
+from queue_doctor.tools.fitting import fits, largest_that_fits, left_out
 from queue_doctor.tools.tool import Context, tool
 
 _MOST_POSSIBLE_QUEUES = 10

@@ -1,42 +1,20 @@
 import asyncio
 from collections.abc import Sequence
-
-from pydantic import Field
+from dataclasses import replace
 
 from queue_doctor.diagnosis.history.timeline import Question, read_timeline
 from queue_doctor.diagnosis.view import View
-from queue_doctor.model.events import Event, EventKind
+from queue_doctor.model.events import Event, EventKind, Timeline, TimelineEvent
+from queue_doctor.model.report import Unread
 from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Unavailable
-from queue_doctor.model.wire import Output, Time
 from queue_doctor.tools.arguments import Limit, WindowArguments
-from queue_doctor.tools.fitting import LeftOut, largest_that_fits, left_out
-from queue_doctor.tools.listing import Unread, bounded
+from queue_doctor.tools.fitting import largest_that_fits, left_out
+from queue_doctor.tools.listing import bounded
 from queue_doctor.tools.tool import Context, tool
 
 
 class TimelineArguments(WindowArguments):
     limit: Limit = 50
-
-
-class TimelineEvent(Output):
-    at: Time
-    kind: EventKind
-    summary: str
-    source: str
-    queue: str | None
-    """Null for an event of several queues, or of none."""
-    finding_id: str | None = Field(default=None, exclude_if=lambda finding_id: finding_id is None)
-
-
-class Timeline(Output):
-    checked_at: Time
-    events: list[TimelineEvent]
-    """Oldest first. If there are too many, those of findings and actions are kept, and then the latest."""
-    watched_since: Time | None
-    """Before this, only what the queue's tables still show is known. Null if nothing is remembered."""
-    complete: bool
-    unchecked: list[Unread]
-    left_out: LeftOut = None
 
 
 @tool("Timeline", route="timeline")
@@ -84,7 +62,10 @@ async def timeline(context: Context, arguments: TimelineArguments) -> Timeline:
 
 
 def _in_order(events: Sequence[Event]) -> list[TimelineEvent]:
+    # A cause may lie in a queue that the caller cannot see.
+    shown = {each.finding_id for each in events}
+    told = (each if each.cause_id in shown else replace(each, cause_id=None) for each in events)
     return [
         TimelineEvent(**{name: getattr(each, name) for name in TimelineEvent.model_fields})
-        for each in sorted(events, key=lambda each: (each.at, list(EventKind).index(each.kind)))
+        for each in sorted(told, key=lambda each: (each.at, list(EventKind).index(each.kind)))
     ]

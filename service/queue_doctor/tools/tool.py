@@ -133,7 +133,8 @@ class Tool(Generic[ArgumentsT, ResultT]):
                 "QUEUE_DOCTOR_WRITE_DATABASE_URL."
             )
         if not self.is_open_to(context.caller):
-            raise ForbiddenError(f'The token "{context.caller.name}" lacks the permission "{self.permission}".')
+            who = f'The token "{context.caller.name}"' if context.is_audited else "QUEUE_DOCTOR_ACTIONS"
+            raise ForbiddenError(f'{who} lacks the permission "{self.permission}".')
         if not isinstance(arguments, dict):
             raise BadArgumentError("The arguments must be a JSON object, such as {}.")
         # Models often send null for an argument that they mean to leave out.

@@ -10,8 +10,8 @@ from queue_doctor.text.untrusted import shorten
 
 MOST_EVENTS = 50_000
 LONGEST_SUMMARY = 500
-_COLUMNS = "at, source, kind, summary, queue, is_part, has_parts, finding_id"
-_ADD = f"INSERT INTO events ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_COLUMNS = "at, source, kind, summary, queue, is_part, has_parts, finding_id, jobs, wait_seconds, error, cause_id"
+_ADD = f"INSERT INTO events ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 def add_events(db: Connection, events: Iterable[Event]) -> None:
@@ -19,6 +19,7 @@ def add_events(db: Connection, events: Iterable[Event]) -> None:
         (
             *(each.at.timestamp(), each.source, each.kind, shorten(each.summary, LONGEST_SUMMARY)),
             *(each.queue, each.is_part, each.has_parts, each.finding_id),
+            *(each.jobs, each.wait_seconds, each.error, each.cause_id),
         )
         for each in events
     ]
@@ -39,5 +40,5 @@ def has_acted(db: Connection, source: str, queue: str, tool: str, since: float) 
 
 def events_since(db: Connection, start: datetime) -> Iterator[Event]:
     rows = db.execute(f"SELECT {_COLUMNS} FROM events WHERE at >= ? ORDER BY at, id", [start.timestamp()])
-    for at, source, kind, summary, queue, is_part, has_parts, finding_id in rows:
-        yield Event(time_of(at), source, EventKind(kind), summary, queue, bool(is_part), bool(has_parts), finding_id)
+    for at, source, kind, summary, queue, is_part, has_parts, *of_finding in rows:
+        yield Event(time_of(at), source, EventKind(kind), summary, queue, bool(is_part), bool(has_parts), *of_finding)

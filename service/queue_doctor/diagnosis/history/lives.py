@@ -9,6 +9,7 @@ from queue_doctor.db.sql import time_of
 from queue_doctor.diagnosis.judgement import SourcedProblem
 from queue_doctor.diagnosis.stories import without_private_words
 from queue_doctor.model.events import Event, EventKind
+from queue_doctor.model.report import error_in
 from queue_doctor.model.verdict import Problem, Severity
 from queue_doctor.text import prose
 
@@ -25,6 +26,11 @@ class Stage(NamedTuple):
     ongoing: bool
     last_sign_at: float
     summary: str
+    jobs: int | None = None
+    wait_seconds: int | None = None
+    """These two are the most that it has reached."""
+    error: str | None = None
+    cause_id: str | None = None
 
 
 class Life(NamedTuple):
@@ -44,14 +50,34 @@ def life_of(sourced: SourcedProblem, now: datetime, before: Life | None = None) 
         since = min((problem.since or now).timestamp(), earlier.since if earlier else seen_at)
         worst = min(problem.severity, earlier.worst_severity if earlier else Severity.INFO, key=_RANKS.__getitem__)
         last_sign_at = max(since, min(problem.last_sign_at or now, now).timestamp())
-        summary = (without_private_words(problem) if problem.private_words else problem).summary
-        return Stage(since, problem.severity, worst, problem.ongoing, last_sign_at, summary)
+        shown = without_private_words(problem) if problem.private_words else problem
+        now_at = Stage(since, problem.severity, worst, problem.ongoing, last_sign_at, shown.summary)
+        wait, last = shown.evidence.get("oldestWaitSeconds"), earlier or now_at
+        return now_at._replace(
+            jobs=max(problem.jobs_affected, last.jobs or 0) or None,
+            wait_seconds=max(wait if isinstance(wait, int) else 0, last.wait_seconds or 0) or None,
+            error=error_in(shown.evidence) or last.error,
+            cause_id=sourced.cause_id or last.cause_id,
+        )
 
     whole = sourced.problem
     parts = {part.queues[0]: part for part in whole.parts} or dict.fromkeys(whole.queues, whole)
     by_queue = {queue: stage(part, before.by_queue.get(queue) if before else None) for queue, part in parts.items()}
     whole_stage = stage(whole, before.whole if before else None)
     return Life(sourced.id, sourced.source.name, sourced.rule, seen_at, whole_stage, by_queue)
+
+
+def _with_stage(event: Event, stage: Stage | None) -> Event:
+    if stage is None:
+        return event
+    return replace(event, jobs=stage.jobs, wait_seconds=stage.wait_seconds, error=stage.error, cause_id=stage.cause_id)
+
+
+def with_toll(event: Event, life: Life) -> Event:
+    """The start of a finding that has not ended, with what it has come to since."""
+    stage = life.by_queue.get(event.queue or "") if event.is_part else life.whole
+    is_its_start = event.kind is EventKind.FINDING_BEGAN and event.at.timestamp() >= life.whole.since - 1
+    return _with_stage(event, stage if is_its_start else None)
 
 
 def events_between(before: Life | None, after: Life | None, now: datetime, ending: str = "ended") -> Iterator[Event]:
@@ -61,7 +87,8 @@ def events_between(before: Life | None, after: Life | None, now: datetime, endin
 
     def told(earlier: Stage | None, later: Stage | None) -> Iterator[Event]:
         for kind, at, words in _changes(earlier, later, seen_at, now.timestamp(), ending):
-            yield Event(time_of(at), life.source, kind, f"{life.rule} {words}", finding_id=life.id)
+            event = Event(time_of(at), life.source, kind, f"{life.rule} {words}", finding_id=life.id)
+            yield _with_stage(event, later or earlier)
 
     earlier, later = before.by_queue if before else {}, after.by_queue if after else {}
     queues = sorted({*earlier, *later})

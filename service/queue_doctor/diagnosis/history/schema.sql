@@ -1,4 +1,4 @@
--- Format 1. Times are seconds since the epoch, by the clock of the database that is watched.
+-- Format 2. Times are seconds since the epoch, by the clock of the database that is watched.
 
 CREATE TABLE sources (
     name TEXT PRIMARY KEY,
@@ -34,7 +34,8 @@ CREATE TABLE hours (
 ) WITHOUT ROWID;
 
 -- The findings that have not ended. `told` is JSON: the stage of the whole finding, and an object with that of each
--- queue. A stage is [since, severity, worst severity, ongoing, last sign at, summary].
+-- queue. A stage is [since, severity, worst severity, ongoing, last sign at, summary], and may go on with
+-- [jobs, wait, error, id of its cause].
 CREATE TABLE findings (
     id TEXT PRIMARY KEY,
     source TEXT NOT NULL,
@@ -74,6 +75,10 @@ CREATE TABLE events (
     queue TEXT,
     is_part INTEGER NOT NULL,
     has_parts INTEGER NOT NULL,
-    finding_id TEXT
+    finding_id TEXT,
+    jobs INTEGER,
+    wait_seconds INTEGER,
+    error TEXT,
+    cause_id TEXT
 );
 CREATE INDEX events_by_time ON events (at);

@@ -13,7 +13,14 @@ from queue_doctor.diagnosis.history.events import copy_actions
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+_MIGRATIONS = {
+    1: [
+        f"ALTER TABLE events ADD {column}"
+        for column in ("jobs INTEGER", "wait_seconds INTEGER", "error TEXT", "cause_id TEXT")
+    ]
+}
+"""For each earlier format, the statements that make it the next."""
 _APPLICATION_ID = b"QDoc"
 _LOCK_SECONDS = 1
 _DAMAGED = "is damaged. Move it away to start afresh"
@@ -126,6 +133,10 @@ class Store:
             file.execute("BEGIN IMMEDIATE")
         elif not stamp.follows(self._sound_as) and file.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise _UnusableError(_DAMAGED)
+        elif version < FORMAT:
+            for statement in (each for older in range(version, FORMAT) for each in _MIGRATIONS[older]):
+                file.execute(statement)
+            file.execute(f"PRAGMA user_version = {FORMAT}")
 
     def _set_aside(self, error: Exception) -> None:
         if isinstance(error, _UnusableError):

@@ -9,27 +9,20 @@ from heapq import nsmallest
 from itertools import chain
 from sqlite3 import Connection
 
+from queue_doctor.diagnosis.charts import RULES_BY_SIGN
 from queue_doctor.diagnosis.history import events, findings, hours
-from queue_doctor.diagnosis.history.lives import events_between, life_of
+from queue_doctor.diagnosis.history.lives import events_between, life_of, with_toll
 from queue_doctor.diagnosis.history.store import Store
 from queue_doctor.diagnosis.judgement import RuleResults
 from queue_doctor.diagnosis.view import View
 from queue_doctor.model.events import Event, EventKind
 from queue_doctor.model.runs import Runs
 from queue_doctor.model.thresholds import Tuning
-from queue_doctor.signs.episodes import Sign, episodes_of
+from queue_doctor.signs.episodes import episodes_of
 from queue_doctor.signs.hours import hour_of
 from queue_doctor.signs.usual import DAY, WEEK
 
 _KINDS = list(EventKind)
-_RULES = {
-    Sign.ARRIVALS: ("arrivals-changed",),
-    Sign.WAIT: ("queue-not-draining", "backlog-growing", "crowded-out"),
-    Sign.RUN_TIME: ("run-time-changed",),
-    Sign.FAILURE: ("retry-storm", "failure-rate", "expiry-overrun", "unknown-handler"),
-    Sign.RESTARTS: ("restarts-rising",),
-}
-"""A sign is not told where a finding of one of these rules has told the same."""
 _SAME_TIME = timedelta(minutes=10)
 
 
@@ -48,7 +41,9 @@ def read_timeline(
 
     def stored(db: Connection) -> tuple[_Sieve, list[Event]]:
         sieve = _Sieve(question)
-        return sieve, sieve.best(chain(events.events_since(db, question.start), _unrecorded(db, judgements, sieve)))
+        best = sieve.best(chain(events.events_since(db, question.start), _unrecorded(db, judgements, sieve)))
+        lives = {life.id: life for each in judgements for life in findings.open_findings(db, each.source.name).values()}
+        return sieve, [with_toll(each, lives[each.finding_id]) if each.finding_id in lives else each for each in best]
 
     sieve, found = store.run(stored)
     signs = (event for judgement in judgements for event in _signs(store, judgement, sieve, tuning))
@@ -112,8 +107,9 @@ def _signs(store: Store, judgement: RuleResults, sieve: _Sieve, tuning: Tuning) 
     for queue, remembered in hours.each_record(store, source, runs, wanted, question.view.shows):
         own = runs.by_queue.get(queue, ()) if runs and queue not in runs.without_completions else None
         for episode in episodes_of(queue, own, remembered, question.start, now, tuning.for_queue(queue)):
+            # A sign is not told where a finding has told the same.
             times = sorted(
-                at for rule in _RULES[episode.sign] for at in sieve.finding_times.get((source, queue, rule), ())
+                at for rule in RULES_BY_SIGN[episode.sign] for at in sieve.finding_times.get((source, queue, rule), ())
             )
             place = bisect_left(times, episode.began - _SAME_TIME)
             if place == len(times) or times[place] > episode.ended + _SAME_TIME:

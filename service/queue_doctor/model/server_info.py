@@ -2,8 +2,7 @@
 
 from pydantic import Field, JsonValue
 
-from queue_doctor.model.wire import Output, Time
-from queue_doctor.tools.fitting import LeftOut
+from queue_doctor.model.wire import LeftOut, Output, Time
 
 
 class ReadOnlyGuarantees(Output):
