@@ -39,7 +39,7 @@ def test_the_report_is_brief_and_names_the_way_to_the_rest(environment):
     brief = run("diagnose", environment=environment)
     assert (brief.returncode, len(brief.stdout.splitlines()) <= 60) == (1, True)
     assert re.search(r"Error: no such mailbox \d+\n   Next: ", brief.stdout)
-    assert re.search("▁{28}[▁-█]{2}  now ", brief.stdout)
+    assert re.search("▁{28}[▁-█]{2}  latest ", brief.stdout)
     one = run(*shlex.split(brief.stdout.splitlines()[-1])[1:], environment=environment).stdout
     assert ("\nqueue-doctor retry-all-failed --queue mail " in one, "\nUPDATE " in one, "Verify" in one) == (True,) * 3
     gone = run("diagnose", "retry-storm-0", environment=environment)
@@ -52,7 +52,7 @@ def test_the_report_is_brief_and_names_the_way_to_the_rest(environment):
 def test_a_tool_prints_a_table_or_its_json(lab, environment):
     table = run("failed-jobs", "--queue", "mail", "--limit", "3", environment=environment).stdout
     answer = json.loads(run("failed-jobs", "--queue", "mail", "--limit", "3", "--json", environment=environment).stdout)
-    assert re.findall(r"^([0-9a-f-]{36})  1  ", table, re.M) == [job["id"] for job in answer["jobs"]]
+    assert re.findall(r"^([0-9a-f-]{36})  ", table, re.M) == [job["id"] for job in answer["jobs"]]
     assert "no such mailbox" in run("job-detail", lab.failed[-1], environment=environment).stdout
     wrong = run("failed-jobs", "--window-hours", "0", "--json", environment=environment)
     assert (wrong.returncode, json.loads(wrong.stdout)["code"], "--window-hours" in wrong.stderr) == (
@@ -78,7 +78,7 @@ def test_an_action_shows_its_dry_run_and_asks(lab):
     assert (direct.returncode, json.loads(direct.stdout)["succeeded"], lab.count("mail", "failed")) == (1, [third], 22)
     assert ('"token":"ana"' in lab.audit.read_text(), '"event":"intent"' in direct.stderr) == (True, True)
     postmortem = run("timeline", "--format", "markdown", environment=lab.remote).stdout
-    assert re.search(r"Began:.*Ended:.*no such mailbox.*up to 25 jobs.*Retried 2 jobs", postmortem, re.S)
+    assert re.search(r"Began:.*Ended:.*no such mailbox.*25 jobs at its worst.*Retried 2 jobs", postmortem, re.S)
 
 
 def test_watch_follows_the_queues(lab):

@@ -145,7 +145,7 @@ def test_evidence_is_in_words_and_units_beside_a_chart():
         "last taken: 23:10:00 UTC; kind: no consumer"
     ]
     chart = Chart(title="Longest wait", unit="seconds", queue="q", span_seconds=300, points=[0, None, 20, 70], usual=10)
-    assert chart_lines(chart)[1:] == ["▁ ▄█  now 1m 10s", "▂▂▂▂  usually 10s"]
+    assert chart_lines(chart)[1:] == ["▁ ▄█  latest 1m 10s", "▂▂▂▂  usually 10s"]
 
 
 @given(st.lists(st.sampled_from(SQL_PIECES), max_size=40).map(" ".join))
@@ -214,7 +214,7 @@ def test_a_postmortem_has_each_incidents_start_end_cause_cost_and_actions():
         "**Began:** 2026-03-01 00:00 UTC",
         "**Ended:** 2026-03-01 00:50 UTC, after 50m",
         "one job is stuck. It led to queue-not-draining in mail.",
-        "queue-not-draining in mail: up to 900 jobs, with a wait of up to 50m",
+        "queue-not-draining in mail: 900 jobs at its worst, with a wait of up to 50m",
         "Retried 1 job in mail",
     ):
         assert fact in first

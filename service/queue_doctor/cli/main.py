@@ -115,7 +115,7 @@ def map_table(
     table: Annotated[str, typer.Argument(metavar="SCHEMA.TABLE", help="A table or a view that holds jobs.")],
     database: Annotated[str | None, typer.Option(help="One of the config file's. By default, the first.")] = None,
 ) -> None:
-    """Draft the config file's block for a job table of your own."""
+    """Draft the block for a job table of your own."""
     import asyncio
 
     from queue_doctor.cli.map_table import print_draft

@@ -36,6 +36,8 @@ _ROOMS = (
     *(_Room(0, 0, 0), _Room(0, 1, 1), _Room(1, 1, 1), _Room(2, 1, 1)),
     *(_Room(2, 1, 1, 1), _Room(2, 1, 2, 1), _Room(3, 2, 3, 2)),
 )
+_ALL_PARTS = 2
+"""The first of those with a summary, an error and a step."""
 
 
 def status_lines(report: Report, terminal: Terminal, most: int = 5) -> list[Text]:
@@ -73,8 +75,10 @@ def _fitted(families: Sequence[Sequence[Entry]], report: Report, terminal: Termi
 
     while levels and len(lines()) > height:
         levels.pop()
-    for level in range(1, len(_ROOMS)):
-        for place in (place for place in range(len(levels)) if levels[place] == level - 1):
+    turns = [(level, place) for level in range(1, len(_ROOMS)) for place in range(len(levels))]
+    # Once each has all of its parts, the worst one gets them whole.
+    for level, place in sorted(turns, key=lambda turn: (min(turn[0], _ALL_PARTS + 1), turn[1] > 0, *turn)):
+        if levels[place] == level - 1:
             levels[place] += 1
             levels[place] -= len(lines()) > height
     return lines()

@@ -55,10 +55,10 @@ class _Fault:
     @property
     def cost(self) -> str:
         jobs, wait = (max(getattr(each, name) or 0 for each in self.events) for name in ("jobs", "wait_seconds"))
-        costs = [f"up to {prose.plural(jobs, 'job')}"] * bool(jobs) + [
+        costs = [f"{prose.plural(jobs, 'job')} at its worst"] * bool(jobs) + [
             f"a wait of up to {prose.duration(wait)}"
         ] * bool(wait)
-        return f"{self.name}: {', with '.join(costs)}." if costs else f"{self.name}: {self.account}"
+        return f"{self.name}: {', with '.join(costs)}." if costs else self.account
 
 
 @dataclass
@@ -125,7 +125,7 @@ def _incidents(timeline: Timeline) -> list[_Incident]:
         joined = [each for each in incidents if each.includes(fault, timeline.checked_at)]
         faults = [*(own for each in joined for own in each.faults), fault]
         incidents = [*(each for each in incidents if each not in joined), _Incident(faults)]
-    return sorted(incidents, key=lambda each: each.began_at)
+    return sorted(incidents, key=lambda each: (not any(fault.first.finding_id for fault in each.faults), each.began_at))
 
 
 def _written_up(number: int, incident: _Incident, events: Sequence[TimelineEvent], now: datetime) -> Iterator[str]:
@@ -146,7 +146,7 @@ def _written_up(number: int, incident: _Incident, events: Sequence[TimelineEvent
         by, at_most = ("by ", "at most ") if is_vague else ("", "")
         yield f"**Ended:** {by}{prose.moment(end)}, after {at_most}{prose.duration(end - began)}."
     else:
-        yield "**Ended:** no finding followed it, so its end is not on record."
+        yield "**Ended:** no finding followed it. The cost gives what the tables show of its length."
     yield "**Cause**"
     if not roots:
         yield "None was diagnosed at the time."

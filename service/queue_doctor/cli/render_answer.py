@@ -11,15 +11,27 @@ from rich.text import Text
 from queue_doctor.cli.terminal import Terminal
 from queue_doctor.cli.tool_commands import with_flags
 from queue_doctor.cli.values import in_words, is_known, label
+from queue_doctor.cli.wording import with_commands
 from queue_doctor.text.untrusted import printable
 
 _DOCUMENTS = ("payload", "output", "options", "progress")
 """They hold a job's own JSON, which is shown as it is."""
-_SAID_ELSEWHERE = ("checkedAt", "truncated", "complete", "unchecked", "leftOut", "nextOffset", "summary", "notes")
+_SAID_ELSEWHERE = (
+    "checkedAt",
+    "truncated",
+    "complete",
+    "unchecked",
+    "leftOut",
+    "nextOffset",
+    "summary",
+    "notes",
+    "total",
+)
 _IN_THE_SUMMARY = ("source", "queue", "dryRun", "count", "errorCount", "releasedParentCount", "alsoChangedCount")
-_FOR_PROGRAMS = ("findingId", "causeId")
+_FOR_PROGRAMS = ("findingId", "causeId", "delayed")
 _SENTENCES = ("settings", "headline", "note", "message", "error", "summary", "line")
 """The columns that are first to get a line of their own under the row."""
+_FIRST = ("at", "time", "source", "queue", "id", "key", "state", "stuck", "oldestWaitSeconds", "ageSeconds")
 _GAP = "  "
 
 
@@ -47,11 +59,12 @@ def render_answer(answer: Mapping[str, Any], tool: Mapping[str, Any], terminal: 
             terminal.say(in_words(key, value, now), lead=lead, lead_style="dim")
     for place, (key, rows) in enumerate(tables.items()):
         terminal.show([Text()] * bool(place or plain))
-        terminal.show(_table(label(key).capitalize(), rows, now, terminal))
+        of_total = f", {len(rows):,} of {answer['total']:,}" if not place and "total" in answer else ""
+        terminal.show(_table(label(key).capitalize() + of_total, rows, now, terminal))
     if not tables and not tool["isAction"] and (empty := [key for key, value in fields.items() if value == []]):
         terminal.say(f"No {label(empty[0])}{'' if answer.get('complete', True) else ' in what could be read'}.")
     for note in (*answer.get("notes", ()), *filter(None, [answer.get("leftOut")])):
-        terminal.say(with_flags(note, tool), style="dim")
+        terminal.say(with_commands(with_flags(note, tool)), style="dim")
     if answer.get("nextOffset") and not answer.get("leftOut"):
         terminal.say(f"There are more: pass --offset {answer['nextOffset']}.", style="dim")
 
@@ -64,11 +77,18 @@ def _table(title: str, answers: Sequence[Mapping[str, Any]], now: datetime, term
     """In a pipe each row is one line. In a terminal, the columns that do not fit go under their row."""
     rows = [_cells(row, now) for row in answers]
     keys = [key for key in dict.fromkeys(key for row in rows for key in row) if any(row.get(key) for row in rows)]
-    shared = [key for key in keys if key not in ("id", "at", *_SENTENCES) and len({row.get(key) for row in rows}) == 1]
-    shared = [key for key in shared if key == "source" or (rows[1:] and key in ("queue", "state", "errorClass"))]
+    # With several queues, their settings would crowd out their counts.
+    keys = [key for key in keys if key != "settings" or not rows[1:]]
+    alike = [key for key in keys if len({row.get(key) for row in rows}) == 1]
+    shared = [
+        key for key in alike if key == "source" or (rows[1:] and key not in _SENTENCES and key not in ("id", "at"))
+    ]
     said_once = "; ".join(f"{label(key)}: {rows[0][key]}" for key in shared)
-    yield from terminal.paragraph(f"{title} ({said_once})" if shared else title, style="bold")
-    columns = sorted((key for key in keys if key not in shared), key=lambda key: key in _SENTENCES)
+    yield from terminal.paragraph(title + f" ({said_once})" * bool(shared), style="bold")
+    columns = sorted(
+        (key for key in keys if key not in shared),
+        key=lambda key: (key in _SENTENCES, _FIRST.index(key) if key in _FIRST else len(_FIRST)),
+    )
     widths = {key: max(cell_len(label(key)), *(cell_len(row.get(key, "")) for row in rows)) for key in columns}
     under: list[str] = []
     room = terminal.console.width + len(_GAP) if terminal.console.is_terminal else float("inf")

@@ -38,8 +38,9 @@ class Terminal:
                 lines.append("")
             lines[-1] += f" {word}" if lines[-1] else word
         if len(lines) > most:
-            last = chop_cells(" ".join(lines[most - 1 : most + 1]), width - len(_CUT))[0]
-            lines[most - 1 :] = [last.rstrip() + _CUT]
+            last = chop_cells(lines[most - 1], width - len(_CUT))
+            words = last[0].rpartition(" ")[0] if last[1:] else ""
+            lines[most - 1 :] = [(words or last[0]).rstrip(" ,.:;") + _CUT]
         margins = [(lead, lead_style), *[(" " * len(lead), "")] * (len(lines) - 1)]
         return [Text.assemble(" " * indent, margin, (line, style)) for margin, line in zip(margins, lines, strict=True)]
 

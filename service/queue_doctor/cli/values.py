@@ -27,7 +27,7 @@ _LABELS = {
 _OUR_WORDS = ("kind", "errorClass", "basis", "changed", "holderState", "cause")
 _RATES = {"Minute": "a minute", "Hour": "an hour", "Day": "a day"}
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
-_ROUGHLY_TODAY = timedelta(hours=20)
+_JUST_BEFORE_MIDNIGHT = timedelta(hours=6)
 
 
 def label(key: str) -> str:
@@ -37,7 +37,7 @@ def label(key: str) -> str:
 
 def clock(time: datetime, now: datetime, *, with_seconds: bool = False) -> str:
     """In UTC, with the date only if it is not plain."""
-    is_near = abs(now - time) < _ROUGHLY_TODAY
+    is_near = time.date() == now.date() or timedelta() <= now - time < _JUST_BEFORE_MIDNIGHT
     return time.astimezone(UTC).strftime(f"{'' if is_near else '%Y-%m-%d '}%H:%M{':%S' * (with_seconds and is_near)}")
 
 

@@ -77,7 +77,7 @@ def chart_lines(chart: Chart, bars: str = BARS) -> list[str]:
         return (prose.rate(value / 60) if value else "none") if chart.unit == "per minute" else prose.figure(value)
 
     latest = chart.points[-1]
-    states = [f"now {figure(latest)}"] if latest is not None else []
+    states = [f"latest {figure(latest)}"] if latest is not None else []
     states += [f"at most {figure(max(known))}"] * (latest != max(known))
     usually = (
         f"{bar(chart.usual) * len(chart.points)}  usually {figure(chart.usual)}" if chart.usual is not None else ""
