@@ -5,6 +5,7 @@
     python3 run.py bench                     the benchmarks
     python3 run.py soak [--help]             days of healthy life, which must raise no warning
     python3 run.py docs                      regenerate the references, and pin new public names
+    python3 run.py bundle [FILE]             build the extension for Claude Desktop, dist/queue-doctor.mcpb
     python3 run.py demo                      or any other queue-doctor command
 
 The first run installs the pinned dependencies into .venv.
@@ -48,6 +49,9 @@ def main(arguments: list[str]) -> None:
     if not arguments:
         sys.exit(__doc__)
     command, *rest = arguments
+    if command == "bundle":
+        # It needs nothing installed, so that it also runs on macOS and Windows.
+        sys.exit(subprocess.call([sys.executable, ROOT / "scripts/bundle.py", *rest]))
     if command not in ("test", "lint", "bench", "soak", "docs"):
         install("demo")
         become("queue-doctor", *arguments)

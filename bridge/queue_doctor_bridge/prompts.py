@@ -3,8 +3,9 @@
 import json
 from collections.abc import Mapping
 
-from mcp import types
-from mcp.shared.exceptions import MCPError
+import mcp_types as types
+
+from queue_doctor_bridge.errors import ProtocolError
 
 _LONGEST_QUEUE = 1000
 _QUEUE = types.PromptArgument(
@@ -61,14 +62,14 @@ def list_prompts() -> list[types.Prompt]:
 
 def get_prompt(name: str, arguments: Mapping[str, str]) -> types.GetPromptResult:
     if name not in _PROMPTS:
-        raise MCPError(types.INVALID_PARAMS, f"There is no such prompt. The prompts are: {', '.join(_PROMPTS)}.")
+        raise ProtocolError(types.INVALID_PARAMS, f"There is no such prompt. The prompts are: {', '.join(_PROMPTS)}.")
     if arguments.keys() - {_QUEUE.name}:
-        raise MCPError(types.INVALID_PARAMS, "The only argument is queue.")
+        raise ProtocolError(types.INVALID_PARAMS, "The only argument is queue.")
     _, description, text = _PROMPTS[name]
     # Clients send an empty string for a field that was left blank.
     if (queue := arguments.get(_QUEUE.name, "")).strip():
         if len(queue) > _LONGEST_QUEUE:
-            raise MCPError(types.INVALID_PARAMS, f"A queue's name has at most {_LONGEST_QUEUE:,} characters.")
+            raise ProtocolError(types.INVALID_PARAMS, f"A queue's name has at most {_LONGEST_QUEUE:,} characters.")
         text += f"\n\n{_ONE_QUEUE}\n{json.dumps({'queue': queue}, ensure_ascii=not queue.isprintable())}"
     message = types.PromptMessage(role="user", content=types.TextContent(text=text))
     return types.GetPromptResult(description=description, messages=[message])

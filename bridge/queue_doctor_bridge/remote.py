@@ -8,12 +8,12 @@ from importlib.resources import files
 from typing import Any
 
 import httpx2
-from mcp.shared.exceptions import MCPError
-from mcp.types import INVALID_PARAMS
 
 from queue_doctor_bridge.addresses import may_use_proxy
-from queue_doctor_bridge.mcp_server import ToolError
+from queue_doctor_bridge.errors import ToolError
 from queue_doctor_bridge.settings import Settings
+
+__all__ = ["RemoteTools", "ToolError", "built_in_tools"]
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,8 @@ class _NoAnswerError(ToolError):
     """The request may have arrived."""
 
 
-def _read_tools() -> list[dict[str, Any]]:
+def built_in_tools() -> list[dict[str, Any]]:
+    """The read tools of this release, for when the service cannot be asked."""
     built_in: list[dict[str, Any]] = json.loads(files(__package__).joinpath("read_tools.json").read_bytes())
     return built_in
 
@@ -54,16 +55,16 @@ class RemoteTools:
                 return tools
         except ToolError as error:
             logger.warning("Listing the built-in tools. %s", error)
-        return _read_tools()
+        return built_in_tools()
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         # The name becomes part of a URL.
         if not re.fullmatch(r"[\w-]{1,128}", name, re.A):
-            raise MCPError(INVALID_PARAMS, "There is no tool of that name. Start with diagnose.")
+            raise ToolError("There is no tool of that name. Start with diagnose.")
         try:
             return await self._request("POST", f"tools/{name}", json.dumps(arguments), _CALL_SECONDS)
         except _NoAnswerError as error:
-            if any(tool["name"] == name for tool in _read_tools()):
+            if any(tool["name"] == name for tool in built_in_tools()):
                 raise
             raise ToolError(
                 f"{error} The call was sent once and is not repeated. If it changes something, that may or may not "
@@ -101,16 +102,18 @@ def _read_answer(service: str, response: httpx2.Response) -> dict[str, Any]:
             f"{service} answered with a redirect ({status}), which is never followed, to protect the token. "
             "Set QUEUE_DOCTOR_URL to the final address, and check for a login proxy."
         )
-    if status == 401:
-        raise ToolError(f"{service} refused the token. Set QUEUE_DOCTOR_TOKEN to one of the service's tokens.")
     try:
         answer = response.json()
     except ValueError:
         answer = None
     if status == 200 and isinstance(answer, dict):
         return answer
-    if "problem+json" in response.headers.get("content-type", "") and isinstance(answer, dict) and "detail" in answer:
-        raise ToolError(str(answer["detail"]))
+    is_problem = "problem+json" in response.headers.get("content-type", "") and isinstance(answer, dict)
+    problem = answer if is_problem and "detail" in answer else None
+    if status == 401:
+        raise ToolError(f"{service} refused the token. Set QUEUE_DOCTOR_TOKEN to one of the service's tokens.", problem)
+    if problem:
+        raise ToolError(str(problem["detail"]), problem)
     raise _NoAnswerError(
         f"{service} answered {status}, and not as queue-doctor does. Check QUEUE_DOCTOR_URL, and any proxy in "
         "front of the service."

@@ -12,7 +12,7 @@ from queue_doctor.model.errors import DoctorError
 from queue_doctor.settings.variables import Settings
 from queue_doctor.tools.local import LocalTools
 from queue_doctor.tools.tool import Context
-from queue_doctor_bridge.mcp_server import serve_stdio
+from queue_doctor_bridge.stdio import serve_stdio
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from queue_doctor.model.errors import DoctorError
 from queue_doctor.tools import call_by_name, tools_for
 from queue_doctor.tools.tool import Context
-from queue_doctor_bridge.mcp_server import ToolError
+from queue_doctor_bridge.errors import ToolError
 
 
 @dataclass(frozen=True)
