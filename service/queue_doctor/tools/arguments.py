@@ -35,7 +35,7 @@ Offset = Annotated[int, Field(ge=0, description="How many to skip: the last page
 
 class SourceArguments(Input):
     source: Name | None = None
-    """One queue system, as named by server_info. By default, all of them."""
+    """One queue system, as an answer's `source` names it. By default, all of them."""
 
     @property
     def has_limit(self) -> bool:
@@ -59,9 +59,9 @@ class WindowArguments(QueueArguments):
 
 class SliceArguments(Input):
     slice_by: Annotated[Name, AfterValidator(_slice_by)] | None = None
-    """With sliceValue, only the jobs of one slice, as a finding's evidence names it: task, worker, key, group, or
-    payload.FIELD for a top-level field."""
+    """Only the jobs whose task, worker, key, group, or payload.FIELD (a top-level field) is sliceValue."""
     slice_value: Name | None = None
+    """The whole value, as text, such as a finding's evidence gives it."""
 
     def wanted_slice(self, *, hides_payloads: bool) -> Slice | None:
         if (self.slice_by is None) != (self.slice_value is None):

@@ -54,7 +54,8 @@ class FailedJobs(Listing):
 @tool("Failed jobs", route="failed-jobs", needs_records=Records.JOBS, needs_section=Failures)
 async def failed_jobs(context: Context, arguments: FailedJobsArguments) -> FailedJobs:
     """The latest failed jobs with their messages, and how often each error occurred in each queue over the
-    whole window. Jobs that failed and will be retried are included."""
+    whole window. Jobs that failed and will be retried are included. Failures from before the window are not: widen
+    windowHours, or use list_jobs. For the error counts alone, pass limit=1."""
     only = arguments.wanted_slice(hides_payloads=context.doctor.settings.payloads == "hidden")
     gathering = await gather(context, arguments, (Failures,), arguments.window)
     limit = context.cap(arguments.limit)

@@ -45,7 +45,8 @@ class JobLogs(Output):
 @tool("Job logs", route="jobs/{jobId}/logs", needs_records=Records.JOBS)
 async def get_job_logs(context: Context, arguments: LogsArguments) -> JobLogs:
     """The log lines that the queue stored for one job. Where it has none, the lines from the log service that
-    mention the job's id, in its queue and during its life."""
+    mention the job's id, in its queue and during its life. Most queue systems store none, so skip this if a finding's
+    `logs.status` is not_configured, except on BullMQ. A job's error is in job_detail."""
     whole = await _read(context, arguments)
 
     def answer_of(count: int) -> JobLogs:

@@ -49,8 +49,8 @@ class QueueMetrics(Output):
 
 @tool("Queue metrics", route="queue-metrics")
 async def get_queue_metrics(context: Context, arguments: MetricsArguments) -> QueueMetrics:
-    """For one queue: how many jobs completed and failed over time, percentiles of their wait and run time, and its
-    current counts."""
+    """For one queue: how many jobs completed and failed for good over time, percentiles of the completed ones' wait
+    and run time, and its current counts."""
     overview = await queue_overview.handler(context, OverviewArguments.model_validate(arguments.model_dump()))
     if len(overview.queues) > 1:
         sources = prose.listing(queue.source for queue in overview.queues)

@@ -56,8 +56,8 @@ class JobDetail(Output):
 
 @tool("Job detail", route="jobs/{jobId}", needs_records=Records.JOBS, usual_calls=20)
 async def job_detail(context: Context, arguments: JobArguments) -> JobDetail:
-    """One job: its state, timings, attempts, options, progress, payload and output. Long values are shortened,
-    and secrets and personal data are masked, both visibly."""
+    """One job: its state, timings, attempts, error, options, progress, payload and output. Long values are
+    shortened, and secrets and personal data are masked, both visibly."""
     payloads = context.doctor.settings.payloads
     source, record = await find_job(context, arguments, with_documents=payloads != "hidden")
     job = record.job

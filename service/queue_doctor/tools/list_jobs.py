@@ -19,7 +19,8 @@ _DEEPEST_OFFSET_ACROSS_SOURCES = 1000
 
 class ListJobsArguments(SliceArguments, QueueArguments):
     state: Name | None = None
-    """waiting, prioritized, delayed, active, completed, failed, or the queue system's own word. By default, any."""
+    """waiting (due), prioritized, delayed, blocked (waits for another job), retrying, active (running), completed,
+    failed (for good), cancelled, or the queue system's own word. By default, any."""
     name_filter: Name | None = None
     """Text that the job's name contains, in any case. Where jobs have no name of their own, it is their queue's."""
     reason_filter: Name | None = None
@@ -58,7 +59,9 @@ class JobList(Output):
 
 @tool("List jobs", route="jobs", needs_records=Records.JOBS)
 async def list_jobs(context: Context, arguments: ListJobsArguments) -> JobList:
-    """A page of jobs, filtered in the database by state, name, error and slice. Use job_detail for a job's payload."""
+    """A page of jobs, filtered in the database by state, name, error and slice. To find the jobs of one customer or
+    order, use sliceBy with key or payload.FIELD: nameFilter does not search those. A field that jobs lack matches
+    none, so first see one job's payload with job_detail. For totals, use queue_overview or failed_jobs."""
     only = arguments.wanted_slice(hides_payloads=context.doctor.settings.payloads == "hidden")
     gathering = await gather(context, arguments)
     limit, to_skip = context.cap(arguments.limit), arguments.offset

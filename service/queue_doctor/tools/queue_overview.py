@@ -82,8 +82,9 @@ class _Entry:
 
 @tool("Queue overview", route="queues")
 async def queue_overview(context: Context, arguments: OverviewArguments) -> Overview:
-    """For each queue: jobs by state, stuck jobs, the longest wait, and its expiry, retention and retry settings.
-    Queues with stuck jobs or recent failures come first."""
+    """Every queue's exact name, with its jobs by state, stuck jobs, the longest wait, and its expiry, retention and
+    retry settings. `counts` covers all the jobs that are still kept, whatever the window. Queues with stuck jobs or
+    recent failures come first."""
     gathering = await gather(context, arguments, (Queues, JobCounts, ActiveJobs), arguments.window)
     entries: list[_Entry] = []
     for source, snapshot in gathering.snapshots:

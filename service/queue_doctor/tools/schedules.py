@@ -63,7 +63,8 @@ class MissedSchedules(ScheduleList):
 @tool("Schedule status", route="schedules", needs_section=Schedules)
 async def schedule_status(context: Context, arguments: ScheduleArguments) -> ScheduleList:
     """Every cron or RRULE schedule in the queue's own schedule table, per key: its expression, zone, last
-    firing and next expected firing, and whether a scheduler is running."""
+    firing and next expected firing, and whether a scheduler is running. It includes all that missed_schedules lists.
+    A firing only enqueues a job: list_jobs shows whether that ran, or whether one was sent by hand."""
     gathering, statuses, schedulers = await _read(context, arguments)
 
     def answer_of(count: int) -> ScheduleList:
