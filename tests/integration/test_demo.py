@@ -62,7 +62,7 @@ def test_the_demo_shows_its_faults_and_one_chain_alike_through_cli_curl_and_brid
     with stand_in(lambda _: (500, {}, "")) as (trap, touched):
         users_own = f"postgres://{trap.removeprefix('http://')}/app"
         with demo("--serve", environment={"DATABASE_URL": users_own, **variables(database_url=users_own)}) as process:
-            printed = read_through(process, "For the other commands")
+            printed = read_through(process, "For `grants`")
             database_url = process.stdout.readline() and process.stdout.readline().split("'")[1]
             token, url = re.search(r'curl -H "Authorization: (.*)" (\S+)', printed).groups()
             config = json.loads(printed[printed.index('{\n  "mcpServers"') :])["mcpServers"]["queue-doctor"]

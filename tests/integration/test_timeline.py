@@ -103,7 +103,7 @@ def test_a_finding_begins_worsens_eases_and_ends_beside_settings_and_actions(lab
     everything, short = watcher.events(), watcher.call("timeline", limit=4)
     assert [event["at"] for event in everything] == sorted(event["at"] for event in everything)
     assert short["events"] == watcher.events("finding", "action")[-4:]
-    assert short["leftOut"].startswith(f"Not listed: {len(everything) - 4} more of events.")
+    assert short["leftOut"].startswith(f"Not listed: {len(everything) - 4} more events.")
 
 
 def test_a_finding_that_joins_another_has_not_ended(lab):

@@ -61,7 +61,7 @@ async def _remote() -> AsyncIterator[Call]:
             return await tools.call_tool(name, arguments)
         except ToolError as error:
             failure = ServiceError(str(error))
-            failure.problem = getattr(error, "problem", None)
+            failure.problem = error.problem
             failure.code = (failure.problem or {}).get("code", failure.code)
             raise failure from None
 

@@ -66,9 +66,11 @@ def _serve(settings: Settings, database_url: str, *, to_stderr: bool) -> None:
         print(
             "\nThe demo is being served until you press Ctrl-C.",
             f'curl -H "Authorization: Bearer {token}" {url}/api/v1/diagnose',
-            "For Claude Desktop, put this in claude_desktop_config.json and restart it:",
+            "For the other commands, such as `queue-doctor watch` or `failed-jobs`:",
+            f"export QUEUE_DOCTOR_URL={url} QUEUE_DOCTOR_TOKEN={token}",
+            "For Claude Desktop, give those two to the bundle, or put this in claude_desktop_config.json:",
             json.dumps({"mcpServers": {"queue-doctor": bridge}}, indent=2),
-            "For the other commands, or the Verify queries in psql, this role can read the demo's database:",
+            "For `grants`, `map`, or the Verify queries in psql, this role can read the demo's database:",
             f"export QUEUE_DOCTOR_DATABASE_URL='{database_url}'",
             sep="\n\n",
             file=sys.stderr if to_stderr else sys.stdout,

@@ -41,7 +41,9 @@ _ALL_PARTS = 2
 
 
 def status_lines(report: Report, terminal: Terminal, most: int = 5) -> list[Text]:
-    summary = report.summary if report.findings else f"{report.summary} Checked at {prose.moment(report.checked_at)}."
+    summary = report.summary + f" Checked at {prose.moment(report.checked_at)}." * (
+        not any(map(is_alarm, report.findings))
+    )
     style = f"bold {COLOURS[report.status]}"
     return terminal.paragraph(summary, lead=f"{report.status.upper()}  ", lead_style=style, style="bold", most=most)
 

@@ -103,7 +103,7 @@ async def failed_jobs(context: Context, arguments: FailedJobsArguments) -> Faile
         omitted = len(errors[count:])
         note = left_out(
             {"jobs": total - len(listed_jobs), "errors": omitted},
-            "Pass queue or limit, or page through the jobs with list_jobs.",
+            "Raise limit, or page through the jobs with list_jobs.",
         )
         listing = gathering.listing(total, len(listed_jobs), note)
         return FailedJobs(**dict(listing), jobs=listed_jobs, errors=errors[:count], errors_omitted=omitted)

@@ -28,5 +28,5 @@ def largest_that_fits(answer_of: Callable[[int], AnswerT], most: int, budget: in
 
 def left_out(counts: dict[str, int], how_to_ask: str) -> str | None:
     """`counts` is by the name of the answer's list."""
-    parts = [f"{count:,} more of {name}" for name, count in counts.items() if count > 0]
+    parts = [f"{count:,} more {name.removesuffix('s' * (count == 1))}" for name, count in counts.items() if count > 0]
     return f"Not listed: {', '.join(parts)}. {how_to_ask}" if parts else None

@@ -48,7 +48,9 @@ async def server_info(context: Context, arguments: SourceArguments) -> ServerInf
     for survey in surveys:
         database = survey.database.name
         sources += [
-            await _source(source, database) for source in survey.sources if arguments.source in (None, source.name)
+            await _source(source, database, context)
+            for source in survey.sources
+            if arguments.source in (None, source.name)
         ]
         sources += [
             _unreadable_source(obstacle.source, obstacle, database)
@@ -184,7 +186,7 @@ async def _possible_queues(survey: Discovery, doctor: Doctor) -> list[PossibleQu
     ]
 
 
-async def _source(source: Source, database: str) -> SourceInfo:
+async def _source(source: Source, database: str, context: Context) -> SourceInfo:
     # The registry imports this module.
     from queue_doctor.tools import TOOLS
 
@@ -198,6 +200,7 @@ async def _source(source: Source, database: str) -> SourceInfo:
     verified, version_note = None, None
     if version is not None and source.backend.verified_versions:
         verified, version_note = version in source.backend.verified_versions, _version_note(source, version)
+    has_logs = bool(context.doctor.logs or source.installation.system.logs)
     index = source.installation.system.helpful_index
     return SourceInfo(
         name=source.name,
@@ -211,7 +214,9 @@ async def _source(source: Source, database: str) -> SourceInfo:
         version_note=version_note,
         verified_against=source.backend.verified_against,
         rules={rule.name: why_not(rule, source.backend) or "yes" for rule in RULES},
-        tools={each.name: each.is_served_by(source.backend) for each in TOOLS},
+        tools={
+            each.name: each.is_served_by(source.backend) and (has_logs or each.name != "get_job_logs") for each in TOOLS
+        },
         capabilities=[CapabilityInfo(**vars(capability)) for capability in source.installation.system.capabilities],
         limitations=list(source.backend.limitations),
         problems=problems,

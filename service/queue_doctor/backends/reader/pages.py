@@ -210,6 +210,8 @@ def _listing(system: System, state: str | None) -> Listing:
         },
         **system.states,
     }
+    # The words that findings and queue_overview use for them.
+    listings = {"running": listings["active"], "deferred": listings["delayed"], **listings}
     if (state == Phase.COMPLETED and state not in listings) or (
         state == Phase.FAILED and system.rows[Phase.FAILED] is NONE_KEPT
     ):
