@@ -1,4 +1,9 @@
-"""Runs a caller's statement on a connection of its own, which ends with the request."""
+"""Runs a caller's statement on a connection of its own, which ends with the request.
+
+A read-only transaction alone is not enough. It allows a second statement after COMMIT, or one that gains from a lifted
+timeout, so only the extended protocol is used. It allows `set_config` to turn read-only off, and `pg_notify`, large
+objects and EXPLAIN ANALYZE CREATE TABLE, so it is always rolled back. The role can do nothing that outlives that.
+"""
 
 import asyncio
 from collections.abc import Sequence

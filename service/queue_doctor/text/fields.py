@@ -1,4 +1,7 @@
-"""Finds the values of secret and personal fields inside text: in dumps of objects, query strings and commands."""
+"""Finds the values of secret and personal fields inside text: in dumps of objects, query strings and commands.
+
+The dumps are those of JSON, XML, Node, Python, Ruby, PHP and Go.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Finds every secret and piece of personal data in a text, also under colour codes and escapes."""
+"""Finds every secret and piece of personal data in a text, also under colour codes and escapes.
+
+Errors that differ only in what is masked count as one. But the database groups them first, and knows only the commoner
+field names, so a storm whose errors each quote another value under a rare name is reported as varied errors.
+"""
 
 import html
 import re

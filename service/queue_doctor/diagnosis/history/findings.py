@@ -1,4 +1,8 @@
-"""Keeps the findings that have not ended, and the jobs that storms left failed, from one diagnosis to the next."""
+"""Keeps the findings that have not ended, and the jobs that storms left failed, from one diagnosis to the next.
+
+A storm's finding keeps its id however few of its jobs remain. But a storm of several queues gets a new one if its first
+queue is dealt with while another still has enough failures to be a storm by itself.
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""Opens the history. A file that cannot be used is left as it is, and memory takes its place until it can."""
+"""Opens the history. A file that cannot be used is left as it is, and memory takes its place until it can.
+
+Exit codes and readiness do not depend on the file. Each process checks the whole of it when it starts, which on a full
+one can lock the others out for a diagnosis.
+"""
 
 import logging
 import sqlite3
