@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,15 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from queue_doctor.backends import BACKENDS
+from queue_doctor.backends.backend import Backend
 from queue_doctor.diagnosis.coverage import DOES_NOT_APPLY, why_not
 from queue_doctor.metrics.catalog import METRICS
 from queue_doctor.model.thresholds import Thresholds
 from queue_doctor.rules import RULES
+from queue_doctor.rules.shared.rule import Rule
 from queue_doctor.settings.values import Listen
 from queue_doctor.settings.variables import Settings
+from queue_doctor.text import prose
 from queue_doctor.tools import TOOLS
 from queue_doctor.tools.actions import ACTIONS
 from queue_doctor.tools.tool import AnyTool
@@ -99,38 +103,57 @@ def _tools() -> str:
 
 
 def _queue_systems() -> str:
-    titles = [backend.title for backend in BACKENDS]
-    verified = ([f"[{each.title}]({each.name}.md)", f"`{each.name}`", each.verified_against] for each in BACKENDS)
-    marks = {None: "yes", DOES_NOT_APPLY: "n/a"}
-    rules = ([f"`{rule.name}`", *(marks.get(why_not(rule, each), "no") for each in BACKENDS)] for rule in RULES)
-    tools = (
-        [f"`{tool.name}`", *("yes" if tool.is_served_by(each) else "no" for each in BACKENDS)]
-        for tool in (*TOOLS, *ACTIONS)
+    systems = (
+        [f"[{each.title}](#{each.title.lower().replace(' ', '-')})", f"`{each.name}`", each.verified_against]
+        for each in BACKENDS
     )
-    reasons = (
-        [backend.title, f"`{rule.name}`", reason]
-        for backend in BACKENDS
-        for rule in RULES
-        if (reason := why_not(rule, backend)) and reason != DOES_NOT_APPLY
-    )
-    return f"""# Queue systems
+    with_actions = prose.listing(each.title for each in BACKENDS if each.operator)
+    lead = f"""# Queue systems
 
-All are found by the shape of their tables, in any schema, several in one database at once. `server_info` says what
-holds for your installation.
+Each is found by the shape of its tables, in any schema, and one database may hold several. A home-made table is
+described in the config file. `queue-doctor check` says what holds for your installation.
 
-{_table(["System", "Backend", "Verified against"], verified)}
+{_table(["System", "Backend", "Verified against"], systems)}
 ## Rules
 
-A "no" is a fault that can happen and cannot be seen; "n/a" is one that the system has no notion of. Both are listed as
-unchecked.
+A system is checked by every [rule](rules.md), except those that its section rules out and those that only another
+system has. A report lists its unchecked rules, and leaves out those that do not apply.
 
-{_table(["Rule", *titles], rules)}
-{_table(["System", "Rule", "Why not"], reasons)}
 ## Tools
 
-A tool that a source cannot serve says so. `get_job_logs` needs a [log service](logs.md) if the queue stores no lines.
+A system serves every [tool](tools.md) that its section does not rule out. `get_job_logs` needs a [log service](logs.md)
+if the queue stores no lines. Only {with_actions} have [actions](actions.md).
+"""
+    return "\n".join([lead, *map(_queue_system, BACKENDS)])
 
-{_table(["Tool", *titles], tools)}"""
+
+def _queue_system(backend: Backend) -> str:
+    def named(things: Iterable[Rule | AnyTool]) -> str:
+        names = [f"`{each.name}`" for each in things]
+        return prose.listing(names) if names else ""
+
+    own: list[Rule] = []
+    by_reason: defaultdict[str | None, list[Rule]] = defaultdict(list)
+    for rule in RULES:
+        systems = [each for each in BACKENDS if why_not(rule, each) != DOES_NOT_APPLY]
+        if len(systems) > 1:
+            by_reason[why_not(rule, backend)].append(rule)
+        elif backend in systems:
+            own.append(rule)
+    lacking = named(each for each in ACTIONS if not each.is_served_by(backend))
+    facts = {
+        "Rules that only it has": named(own),
+        "Rules that do not apply": named(by_reason.pop(DOES_NOT_APPLY, [])),
+        "Tools not served": named(each for each in TOOLS if not each.is_served_by(backend)),
+        "Actions": ("all" + f" but {lacking}" * bool(lacking)) if backend.operator else "none",
+    }
+    lists = {
+        f"See also [its page]({backend.name}.md).": [f"{label}: {words}." for label, words in facts.items() if words],
+        "Unchecked rules:": [f"{named(rules)}: {reason}" for reason, rules in by_reason.items() if reason],
+        "Limitations:": backend.limitations,
+    }
+    blocks = (lead + "\n\n" + "".join(f"- {item}\n" for item in items) for lead, items in lists.items() if items)
+    return "\n".join([f"## {backend.title}\n", *blocks])
 
 
 def _metrics() -> str:

@@ -73,6 +73,7 @@ class River(Backend):
         "Failures are counted once per job, by its latest error. A job that then succeeded is not counted.",
         "A job that awaits a retry is dated by the start of the attempt that failed.",
         "River records no heartbeats, so a stuck job goes by age, and one that hangs looks like one whose worker died.",
+        "The rescuer goes by age too, so a job reported as poison may only be slower than RescueStuckJobsAfter.",
         "By default, completed and cancelled jobs are deleted after a day, and discarded ones after a week.",
     )
     verified_against = "a fixture of River 0.43's schema and rows"

@@ -78,11 +78,12 @@ class GoodJob(Backend):
         "Failures are counted once per job, by its latest error. A job that then succeeded is not counted.",
         "A job that discard_on drops counts as cancelled, however many there are.",
         "Cron entries are in the code. One is known by its past ticks, so one that has never fired cannot be seen.",
+        "A cron entry that runs on only some days of the month can look missed on the rest.",
         "A pause counts until a job starts in spite of it, since enable_pauses is not stored.",
         "Finished jobs, failed ones too, are deleted after 14 days by default.",
-        "Times with no zone are taken to be in UTC, as Rails writes them by default.",
+        "Times with no zone are taken to be in UTC, so default_timezone = :local shifts every age.",
     )
-    verified_against = "Fixtures of the schema and rows of GoodJob 4.19.2 and 3.21"
+    verified_against = "fixtures of the schema and rows of GoodJob 4.19.2 and 3.21"
 
     def old_layout(self, schema: Schema) -> Refusal | None:
         if schema.has(t.JOBS, "executions_count"):

@@ -45,7 +45,8 @@ class Pgmq(Backend):
         "A message that is deleted or popped leaves no trace. Such a queue has no usual until the service has "
         "watched it, and one reading cannot tell a slow consumer that pops from none.",
         "The first read overwrites a message's delay, so an archived message's wait includes it.",
-        "Over an HTTP SQL endpoint only a few dozen queues are read. The rest are unchecked.",
+        "Over an HTTP SQL endpoint about 36 queues can be read. Of more, the 18 or so most urgent are, and the rest "
+        "are unchecked.",
     )
     verified_against = "PGMQ 1.13.0, as plain SQL and as an extension"
 

@@ -44,7 +44,11 @@ class PgQueuer(Backend):
         "Failures are counted once per job, by its latest error. A job that then succeeded is not counted.",
         "Every RetryRequested counts as a failed run, even where a handler raises it only to wait.",
         "The log does not say when a job was due, so past waits are judged by the delays of the jobs now queued.",
-        "Idle workers leave no trace. A job is stuck after 45 seconds of silence, whatever heartbeat_timeout is.",
+        "Idle workers leave no trace. By default a job is stuck after 45 seconds of silence, whatever "
+        "heartbeat_timeout is.",
+        "A standby cannot read an unlogged log. There only stuck jobs and schedules are checked.",
+        "The log has no index by entrypoint. Once it is large, a rare one may be missing from queue_overview, and "
+        "its usual comes from the service's history alone.",
         "A scheduled run that raises is recorded like one that succeeds.",
     )
     verified_against = "PgQueuer 1.6.0"

@@ -69,13 +69,14 @@ class SolidQueue(Backend):
         "A job's start is deleted when it ends, so no run times are known, and a wait includes the run.",
         "Failures are counted once per job, by its latest error. A job that then succeeded is not counted.",
         "Finished jobs are usually deleted after a day, and the ticks of recurring tasks go with them.",
-        "Times with no zone are taken to be in UTC, as Rails writes them by default.",
+        "Recurring tasks are stored when a scheduler starts. One whose class uses another adapter seems never to fire.",
+        "Times with no zone are taken to be in UTC, so default_timezone = :local shifts every age.",
     )
     where_else = (
         'Solid Queue often has a database of its own, named like app_production_queue: see "queue" in '
         "config/database.yml."
     )
-    verified_against = "A fixture of Solid Queue 1.5.0's schema and rows"
+    verified_against = "a fixture of Solid Queue 1.5.0's schema and rows"
 
     def describe(self, schema: Schema) -> System:
         tables = t.Tables(schema)
