@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from queue_doctor.backends.backend import Backend
+from queue_doctor.backends.table.frameworks import FRAMEWORKS
 from queue_doctor.backends.table.mapped import MappedTable
 from queue_doctor.backends.table.mapping import TableMapping
 from queue_doctor.db.catalog import Schema
@@ -20,6 +21,8 @@ class HomeMade(MappedTable):
 
     def __init__(self) -> None:
         super().__init__(TableMapping.model_validate(_FULLEST))
+        self.sought_tables = [name for each in FRAMEWORKS for name in (f"*{each.usual_table}", *each.side_tables)]
+        self.payload_columns = sorted({name for each in FRAMEWORKS for name in each.stored_payloads})
 
     def variants(self, schema: Schema) -> Iterable[Backend]:
-        return []
+        return [framework(schema, name) for framework in FRAMEWORKS for name in framework.tables_in(schema)]
