@@ -1,7 +1,7 @@
 """A job table that a mapping describes, as a queue system of its own."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
@@ -41,7 +41,7 @@ class MappedTable(Backend):
     title = "Home-made table"
     usual_schema = ""
     verified_against = "tables of many shapes, with workers that the tests write"
-    limitations = (
+    limitations: Sequence[str] = (
         "Only a job's latest error is read. Failures are counted once per job, and one that then succeeded is not.",
         "Schedules, pauses and workers are not read, so a queue that is paused in the application looks stopped.",
     )
