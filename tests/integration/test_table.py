@@ -196,6 +196,7 @@ def test_jobs_that_move_to_a_second_table_are_judged_there(lab):
     assert (found["stuck-jobs", "slow"]["evidence"]["basis"], gaps(report)) == ("lease", [])
     assert all(lab.sql(each["verify"]) for each in found.values())
     assert (counts(lab)["asleep"]["blocked"], "other" in counts(lab)) == (1, False)
+    assert counts(lab)["calm"]["completed"] == 1
     [job] = lab.call("failed_jobs", {"limit": 1})["jobs"]
     assert lab.call("job_detail", {"jobId": job["id"]})["message"].startswith('HTTP 429 for "')
     assert "other" not in {each["queue"] for each in lab.call("list_jobs")["jobs"]}

@@ -12,7 +12,7 @@ MINUTES_AROUND_A_BURST = 2
 MINUTES_AROUND_A_STORM = 5
 """Other errors this close to a storm are counted as part of it."""
 CLOSE_TO_EXPIRY = 0.8
-NO_ERROR_STORED = "No error is stored. The task is "
+NO_ERROR_STORED = "No error can be read. The task is "
 """With a task's name in quotes, it stands for the error in a system that records none. Failures then group by task."""
 
 

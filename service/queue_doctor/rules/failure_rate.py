@@ -319,7 +319,7 @@ def _fault(
             advice.append(retry_step(snapshot, queue, error, groups, start, verdict.last_at + _MARGIN))
     meaning = PLAYBOOKS[error.error_class].meaning if is_dominant else "No one error accounts for most of them."
     if error.is_only_a_task:
-        meaning = "This system stores no errors, so only the workers' logs can tell why."
+        meaning = "No error is stored that can be read, so only the workers' logs can tell why."
     ended = f" It ended {prose.duration(snapshot.now - verdict.last_at)} ago, and the jobs are still failed."
     is_critical = verdict.ongoing and verdict.jobs > thresholds.storm_critical_failures
     return Problem(

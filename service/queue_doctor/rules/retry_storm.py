@@ -152,7 +152,9 @@ def _fault(snapshot: Snapshot, queue: str, storm: Storm, thresholds: Thresholds)
     about = "about " if storm.error.is_estimate else ""
     meaning = f"This is one problem, reproduced {about}{prose.plural(storm.dominant_count, 'time')}. {playbook.meaning}"
     if storm.error.is_only_a_task:
-        meaning = "This system stores no errors, so only the workers' logs can tell whether these have one cause."
+        meaning = (
+            "No error is stored that can be read, so only the workers' logs can tell whether these have one cause."
+        )
     state = (
         f"It counts as still going: the last failure was {prose.duration(quiet_for)} ago."
         if ongoing

@@ -117,7 +117,11 @@ class MappedTable(Backend):
             scans_finished_jobs=finished is live and not _has_helpful_index(table),
             finished_pages=finished.read.table.pages if finished else 0,
             helpful_index=index,
-            queues=_sampled(live, str(columns.queue)) if self.mapping.queue else f"SELECT {columns.queue} AS name",
+            # A queue whose jobs have all finished may have no row left in the job table.
+            queues=" UNION ".join(
+                _sampled(each, str(own.queue)) if each.read.part.queue else f"SELECT {own.queue} AS name"
+                for each, own in zip(tables, [columns, *elsewhere], strict=True)
+            ),
             trial=_trial(live),
             shares_workers=self.mapping.queue is not None and self.mapping.queue == self.mapping.task,
             may_delete_successes=True,

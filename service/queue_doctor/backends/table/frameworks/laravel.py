@@ -30,7 +30,6 @@ _FAILED = {INTEGERS: "id", TEXTS: "connection queue exception", _PAYLOAD_TYPES: 
 _A_STATE_OF_ITS_OWN = re.compile(r".*(status|state)|(finish|complet|process|fail|done|cancel).*")
 _OUT_OF_ATTEMPTS = "Illuminate\\Queue\\MaxAttemptsExceededException"
 _OTHER_DRIVERS = "('redis', 'sqs', 'beanstalkd', 'rabbitmq', 'sync')"
-_LATEST_FAILURES = 1000
 _HEAD = "left(job.payload::text, 600)"
 """A job's name and settings come before its serialized object."""
 
@@ -132,11 +131,6 @@ class Laravel(Framework):
         return bool(self.mapping.failures and self.schema.has(self.mapping.failures.table.name, "uuid"))
 
     def adjusted(self, system: System) -> System:
-        failed = system.rows[Phase.FAILED]
-        if failed.columns:
-            # A queue whose jobs have all failed has no row left in the job table.
-            latest = f"SELECT {failed.columns.queue} FROM {failed.source} ORDER BY job.id DESC LIMIT {_LATEST_FAILURES}"
-            system = replace(system, queues=f"({system.queues}) UNION ({latest})")
         return replace(system, endings={_OUT_OF_ATTEMPTS: Ending.WORKER_SILENT})
 
     def commands(self, system: System, remedy: do.Remedy) -> Sequence[Command] | None:
