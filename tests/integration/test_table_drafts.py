@@ -52,6 +52,14 @@ ORDINARY = {
                CASE WHEN %(state)s = 'failed' THEN %(at)s END, %(error)s)""",
         ("waiting", "running", "done", "failed"),
     ),
+    "public.without_nulls": (
+        """CREATE TABLE without_nulls (id serial, topic text, created_at timestamptz, started_at timestamptz,
+               worker text NOT NULL, finished_at int NOT NULL DEFAULT 0, error text NOT NULL)""",
+        """INSERT INTO without_nulls (topic, created_at, started_at, worker, finished_at, error) VALUES (
+               %(queue)s, %(at)s, %(at)s, coalesce(%(running)s::text, ''),
+               (%(state)s IN ('done', 'failed'))::int * extract(epoch FROM %(at)s), coalesce(%(error)s, ''))""",
+        ("waiting", "running", "done", "failed"),
+    ),
 }
 
 
@@ -124,6 +132,27 @@ def test_one_word_for_retries_and_for_final_failures_is_split_by_the_attempts(la
     assert (queue["counts"]["retrying"], queue["counts"]["failed"]) == (2, 1)
 
 
+def test_a_backoff_in_a_second_column_and_a_deleted_row_are_no_backlog(lab):
+    lab.sql("""
+        CREATE DOMAIN step AS text CHECK (VALUE IN ('ready', 'leased', 'sent'));
+        CREATE TABLE mails (id int, name text, status int, aasm_state step, scheduled_at timestamptz,
+                            next_retry_at timestamptz, deleted_at timestamptz);
+        INSERT INTO mails VALUES (1, 'Ann', 429, 'ready', now() - interval '3 h', now() + '1 h', NULL),
+                                 (2, 'Bob', 200, 'ready', now() - interval '3 h', NULL, now())""")
+    drafted = block(draft(lab, "mails"))
+    assert (drafted["states"]["running"], "queue" in drafted, lab.diagnose()["status"]) == (
+        ["leased"],
+        False,
+        "healthy",
+    )
+
+
+def test_a_column_that_may_mark_finished_or_deferred_jobs_is_asked_about(lab):
+    lab.sql("CREATE TABLE jobs (created_at timestamptz, wake_at timestamptz, locked_at timestamptz NOT NULL)")
+    asked = run("map", "jobs", environment=lab.environment(database_url=lab.admin_url)).stderr
+    assert all(each in asked for each in ("give states.completed", "wake_at? If so", "What does locked_at hold")), asked
+
+
 def test_a_name_works_as_typed_and_a_wrong_one_gets_the_nearest(lab):
     lab.sql(
         'CREATE TABLE "Mail.Queue é" (id int, created_at timestamptz); CREATE TABLE mail_jobs (LIKE "Mail.Queue é")'
@@ -162,7 +191,7 @@ def test_check_names_the_tables_that_look_like_queues_and_no_others(lab):
     draft(lab, "public.outbox")
     done = run("check", environment=lab.environment())
     commands = {line.strip() for line in done.stdout.splitlines() if "queue-doctor map" in line}
-    named = ("public.job_queue", "Shop.BackgroundJob", "public.tasks", "public.local_jobs")
+    named = ("public.job_queue", "Shop.BackgroundJob", "public.tasks", "public.local_jobs", "public.without_nulls")
     assert (done.returncode, commands) == (
         0,
         {f"queue-doctor map {each}" for each in named},

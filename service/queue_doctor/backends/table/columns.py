@@ -118,6 +118,13 @@ class TableColumns:
                 raise self.mistake(key, f"{shown} Write a time such as 9999-01-01T00:00:00Z.") from None
         return text if kind in ("boolean", *NUMBERS) else literal(text)
 
+    def none(self, key: str, name: str) -> str | None:
+        """The constant that the block says means NULL in this column."""
+        given = (
+            each.none for _, each in self.part if isinstance(each, Column) and each.column == name and not each.path
+        )
+        return next((self.value(key, name, none) for none in given if none is not None), None)
+
     def mistake(self, key: str, problem: str) -> MappingError:
         return MappingError(f"The block for {prose.name(str(self.part.table))} has a mistake in {key}: {problem}")
 

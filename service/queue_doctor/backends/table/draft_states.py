@@ -1,16 +1,18 @@
 """Guesses which rows of a table are in which state: by the words in its status column, or else by its other columns."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeGuard
 
 from queue_doctor.backends.table.block import Block
 from queue_doctor.backends.table.columns import NUMBERS, TIMES
-from queue_doctor.backends.table.mapping import STATES
-from queue_doctor.backends.table.profile import LONGEST_VALUE, Profile
+from queue_doctor.backends.table.mapping import PER_SECOND, STATES
+from queue_doctor.backends.table.profile import LONGEST_VALUE, Profile, word_of
 from queue_doctor.backends.table.words import (
     CANCEL_TIMES,
     FINAL_FAILURES,
     FLAGS,
+    LOCK_TIMES,
     STATE_WORDS,
     bare,
     by_likelihood,
@@ -23,32 +25,47 @@ _MOST_VALUES = 30
 _USUAL_WORDS = {"waiting": 3, "running": 5, "completed": 5, "failed": 3}
 """For a state that no row was in, how many of its usual words are listed."""
 _DAY = 86_400
-_SET = {"isNull": False}
+_FAR_AHEAD = 5e9
+_SET: dict[str, object] = {"isNull": False}
+
+
+def is_time(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and value > 0
+
+
+def per_second(size: float) -> tuple[str, int]:
+    """The unit of a time since 1970, by its size."""
+    return next(((unit, per) for unit, per in PER_SECOND.items() if size < per * _FAR_AHEAD), ("seconds", 1))
 
 
 def draft_states(profile: Profile, chosen: Mapping[str, str], block: Block) -> dict[str, list[str]]:
-    """Returns the values of the status column that it has put into each state."""
+    """Returns the states that it has found, each with its values of the status column."""
     if "state" not in chosen:
-        _by_other_columns(profile, chosen, block)
-        return {}
+        return {state: [] for state in _by_other_columns(profile, chosen, block)}
     column = chosen["state"]
     block.put("state", column, "by its name")
-    seen = Counter(str(row[column]) for row in profile.rows if row.get(column) is not None)
     declared, default = profile.declared_values(column), profile.default_value(column)
-    found = [*filter(None, [default]), *(value for value, _ in seen.most_common()), *profile.indexed_values(column)]
-    values = [each for each in dict.fromkeys([*found, *declared]) if each in (declared or [each])]
-    values = [each for each in values if len(each) <= LONGEST_VALUE][:_MOST_VALUES]
-    rows = {value: [row for row in profile.rows if str(row.get(column)) == value] for value in values}
+    values = [each for each in profile.known_values(column) if len(each) <= LONGEST_VALUE][:_MOST_VALUES]
+    rows = {value: [row for row in profile.rows if word_of(row.get(column)) == value] for value in values}
     states: dict[str, list[str]] = defaultdict(list)
     for value in values:
         states[_state_of(value, rows, chosen, default, profile.now) or ""].append(value)
     if unknown := states.pop("", None):
-        counted = prose.listing(f"{prose.key(value)} ({prose.plural(seen[value], 'row')})" for value in unknown)
+        counted = prose.listing(f"{prose.key(value)} ({prose.plural(len(rows[value]), 'row')})" for value in unknown)
         how = "Add each to states.waiting, running, completed, failed, retrying, cancelled or parked."
         block.ask(f"What does {prose.name(column)} mean by {counted}? {how}")
     is_open = not declared and profile.table.types[column] not in (*NUMBERS, "boolean") and (states or not values)
+    if (not values or (is_open and not profile.rows)) and not profile.why_no_rows:
+        block.ask(f"No row shows which words {prose.name(column)} takes. Check the states, or draft it again later.")
+    if "dueAt" in chosen and not states["retrying"]:
+        for value in (value for value in states["failed"] if _is_weaker(value, values)):
+            block.ask(f"Does a job that is {prose.key(value)} run again? If so, move that word to states.retrying.")
+    # Some applications call a job off by a time alone, and leave its status as it was.
+    called_off = [{column: states["waiting"], name: _SET} for name in _cancel_times(profile) if states["waiting"]]
     for state in reversed(STATES):
-        if own := states.get(state):
+        if state == "cancelled" and called_off:
+            block.put("states.cancelled", [*states[state], *called_off], "called off before it ran")
+        elif own := states.get(state):
             block.put(f"states.{state}", *_with_limit(state, own, rows, chosen, profile.now))
         elif is_open and state in _USUAL_WORDS:
             spell = _spelling(values)
@@ -59,6 +76,11 @@ def draft_states(profile: Profile, chosen: Mapping[str, str], block: Block) -> d
         if retried:
             block.put("states.retrying", retried, "they have attempts left")
     return states
+
+
+def _cancel_times(profile: Profile) -> list[str]:
+    times = (name for name, kind in profile.table.types.items() if kind in TIMES and name not in profile.never_null)
+    return by_likelihood(times, CANCEL_TIMES, are_times=True)
 
 
 def _spelling(values: Sequence[str]) -> Callable[[str], str]:
@@ -75,17 +97,23 @@ def _state_of(
         return "waiting"
     has_no_running_word = all(meaning_of(each) != "running" for each in rows)
     if bare(value) == "pending" and words & {"queued", "enqueued"} and has_no_running_word:
-        return "running" if own and all(row.get(chosen.get("startedAt", "")) for row in own) else state
-    is_weaker = bare(value) not in FINAL_FAILURES and (
-        not words.isdisjoint(FINAL_FAILURES) or (bare(value) == "errored" and "failed" in words)
-    )
+        return "running" if own and all(is_time(row.get(chosen.get("startedAt", ""))) for row in own) else state
     # Rows that are never taken again would pass for a queue that has stopped.
-    return "retrying" if state == "failed" and is_weaker and _will_run_soon(own, chosen, now) else state
+    return "retrying" if state == "failed" and _is_weaker(value, rows) and _will_run_soon(own, chosen, now) else state
+
+
+def _is_weaker(failure: str, values: Iterable[str]) -> bool:
+    """Whether another word for a failure sounds more final."""
+    words = set(map(bare, values))
+    return bare(failure) not in FINAL_FAILURES and (
+        not words.isdisjoint(FINAL_FAILURES) or (bare(failure) == "errored" and "failed" in words)
+    )
 
 
 def _will_run_soon(rows: Sequence[Row], chosen: Mapping[str, str], now: float) -> bool:
     """Whether some of the jobs are due later, and none has been left for a day."""
-    times = [at for row in rows if isinstance(at := row.get(chosen.get("dueAt", "")), int | float)]
+    dues = ([at for key in ("dueAt", "retryAt") if is_time(at := row.get(chosen.get(key, "")))] for row in rows)
+    times = [max(some) / per_second(max(some))[1] for some in dues if some]
     return bool(times) and max(times) > now and min(times) > now - _DAY
 
 
@@ -107,41 +135,50 @@ def _with_limit(
     return [{chosen["state"]: value} | used_up if value in retried else value for value in values], why
 
 
-def _by_other_columns(profile: Profile, chosen: Mapping[str, str], block: Block) -> None:
+def _by_other_columns(profile: Profile, chosen: Mapping[str, str], block: Block) -> list[str]:
     types = profile.table.types
     flags = [name for name in types if types[name] == "boolean"]
     found: dict[str, list[dict[str, object]]] = {
         state: [{name: True} for name in by_likelihood(flags, words)[:1]] for state, words in FLAGS.items()
     }
-    cancels = by_likelihood([name for name in types if types[name] in TIMES], CANCEL_TIMES, are_times=True)
-    found["cancelled"] += [{name: _SET} for name in cancels[:1]]
+    found["cancelled"] += [{name: _SET} for name in _cancel_times(profile)]
     ended, error, started = (chosen.get(key) for key in ("finishedAt", "error", "startedAt"))
-    if (failed := chosen.get("failedAt")) and not bare(failed).startswith("last"):
-        found["failed"].append({failed: _SET})
-    elif ended and error and "attempts" not in chosen:
-        found["failed"].append(
-            {ended: _SET, error: {"isNull": False, "isNot": ""} if "json" not in types[error] else _SET}
-        )
     if ended and not found["completed"]:
         found["completed"].append({ended: _SET})
+    has_error: dict[str, object] = {error: _SET if "json" in types[error] else _SET | {"isNot": ""}} if error else {}
+    ended_badly = [each | has_error for each in found["completed"] if has_error]
+    if (failed := chosen.get("failedAt")) and not bare(failed).startswith("last"):
+        found["failed"].append({failed: _SET})
+    elif "attempts" not in chosen:
+        found["failed"] += ended_badly
     if not found["running"]:
+        # A start is often kept while a job awaits its retry, but a lock is given up.
+        locks = by_likelihood(
+            [name for name in types if types[name] in TIMES or name == started], LOCK_TIMES, are_times=True
+        )
+        claims = [*locks, chosen.get("worker"), started if started and "attempt" not in bare(started) else None]
         if "leaseEndsAt" in chosen:
             found["running"].append({chosen["leaseEndsAt"]: {"inFuture": True}})
-        elif claim := (started if started and "attempt" not in bare(started) else chosen.get("worker")):
+        elif claim := next(filter(None, claims), None):
             found["running"].append({claim: _SET})
     if "attempts" in chosen and not found["failed"]:
         if "maxAttempts" in chosen and "retr" not in bare(chosen["maxAttempts"]):
             idle = {
                 name: _negated(test) for each in found["running"] + found["completed"] for name, test in each.items()
             }
-            found["failed"].append({chosen["attempts"]: {"atLeast": chosen["maxAttempts"]}} | idle)
+            used_up = {chosen["attempts"]: {"atLeast": chosen["maxAttempts"]}}
+            found["failed"] += [used_up | each for each in (idle, *ended_badly)]
         else:
             example = f"states.failed = {{ {prose.name(chosen['attempts'])} = {{ atLeast = 5 }} }}"
             block.ask(f"Does a job stay once it has used up its attempts? If so, say so, as in {example}.")
+    marks = {name for some in found.values() for each in some for name, test in each.items() if test == _SET}
+    for name in sorted(marks & profile.never_null):
+        block.ask(f"What does {prose.name(name)} hold until it is set? It cannot be NULL, so give that as its none.")
     for state in (state for state in STATES if found.get(state)):
         conditions = found[state]
         block.put(f"states.{state}", conditions if conditions[1:] else conditions[0], "it has no status column")
     block.put("states.waiting", {}, "every other row")
+    return [state for state in found if found[state]]
 
 
 def _negated(test: object) -> object:

@@ -93,6 +93,7 @@ class TableJobs:
         failed_at = self.first_time("failed_at", *_ENDS)
         # A retry is due after its failure, so a time that is still ahead says nothing of when that was.
         due_at, created_at = (self.first_time(each) or NO_TIME for each in _ARRIVALS)
+        due_at = f"greatest({due_at}, {self.first_time('retry_at')})" if part.retry_at else due_at
         last_due_at = f"greatest({created_at}, CASE WHEN {due_at} <= now() THEN {due_at} END)"
         failed_at = f"coalesce({failed_at}, {last_due_at})" if failed_at else last_due_at
         payload, stored = self._payload()

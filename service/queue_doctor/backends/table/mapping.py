@@ -147,6 +147,7 @@ class Part(Input):
     """The zone of every time that has none of its own."""
     created_at: Column | None = None
     due_at: Column | None = None
+    retry_at: Column | None = None
     started_at: Column | None = None
     finished_at: Column | None = None
     failed_at: Column | None = None

@@ -1,6 +1,7 @@
 """What the catalog and a small sample of rows say about a table, for drafting its block."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,9 +27,10 @@ class Profile:
     """The server's own, in which a default of now() writes a time that has none."""
     zone_offset: float
     key: Sequence[str]
+    never_null: frozenset[str]
     defaults: Mapping[str, str]
     checks: Mapping[str, str]
-    """By column, the text of the constraints on it alone."""
+    """By column, the text of the constraints on it alone, and on its domain."""
     index_conditions: str
     neighbours: Sequence[str]
     """The tables of its schema whose names suggest that they hold its failed or finished jobs."""
@@ -46,11 +48,25 @@ class Profile:
 
     def default_value(self, column: str) -> str | None:
         default = self.defaults.get(column, "")
-        return found[1].replace("''", "'") if (found := _QUOTED.match(default)) else default or None
+        if found := _QUOTED.match(default):
+            return found[1].replace("''", "'")
+        return default if re.fullmatch("[0-9]+|true|false", default) else None
+
+    def known_values(self, column: str) -> list[str]:
+        """The default, and then what the sample, the indexes and the constraints show."""
+        seen = Counter(word_of(row[column]) for row in self.rows if row.get(column) is not None)
+        found = [*filter(None, [self.default_value(column)]), *dict(seen.most_common()), *self.indexed_values(column)]
+        declared = self.declared_values(column)
+        return [each for each in dict.fromkeys([*found, *declared]) if each in (declared or [each])]
 
     def indexed_values(self, column: str) -> list[str]:
         tests = re.findall(rf'\b{re.escape(column)}"?\)?(?:::\w+)? = (ANY \(.*?\]|\'.*?\')', self.index_conditions)
         return [each.replace("''", "'") for test in tests for each in _QUOTED.findall(test)]
+
+
+def word_of(value: object) -> str:
+    """A sampled value as SQL spells it."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 async def read_profile(reader: Reader, catalog: Catalog, name: TableName) -> Profile:
@@ -58,12 +74,15 @@ async def read_profile(reader: Reader, catalog: Catalog, name: TableName) -> Pro
     table, layout = schema.tables[name.name], SchemaLayout(schema)
     own = f"(SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = {layout.oid} AND relname = {bound(name.name)})"
     columns = f"""
-        SELECT attname AS name, atttypid::regtype::text AS type, pg_get_expr(adbin, adrelid) AS default_sql,
+        SELECT attname AS name, atttypid::regtype::text AS type, attnotnull AS is_required,
+               coalesce(pg_get_expr(adbin, adrelid), typdefault) AS default_sql,
                (SELECT string_agg(pg_get_constraintdef(oid), ' ') FROM pg_catalog.pg_constraint
-                WHERE conrelid = attrelid AND contype = 'c' AND conkey = ARRAY[attnum]) AS checks,
+                WHERE contype = 'c'
+                AND (conrelid = attrelid AND conkey = ARRAY[attnum] OR contypid = atttypid)) AS checks,
                (SELECT array_position(conkey, attnum) FROM pg_catalog.pg_constraint
                 WHERE conrelid = attrelid AND contype = 'p') AS place_in_key
-        FROM pg_catalog.pg_attribute LEFT JOIN pg_catalog.pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+        FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type ON pg_type.oid = atttypid
+        LEFT JOIN pg_catalog.pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
         WHERE attrelid = {own} AND attnum > 0 AND NOT attisdropped
     """
     text = f"""
@@ -92,6 +111,7 @@ async def read_profile(reader: Reader, catalog: Catalog, name: TableName) -> Pro
         row["zone"],
         row["zone_offset"],
         key,
+        frozenset(each["name"] for each in row["columns"] if each["is_required"]),
         {each["name"]: each["default_sql"] for each in row["columns"] if each["default_sql"]},
         {each["name"]: each["checks"] for each in row["columns"] if each["checks"]},
         row["index_conditions"] or "",

@@ -47,20 +47,26 @@ def commands_for(jobs: TableJobs, installed: Installed, remedy: do.Remedy) -> Se
 def _make_waiting(jobs: TableJobs, state: str, more: dict[str, str] | None = None) -> str | None:
     """An UPDATE that takes a row out of a state and makes it wait. None if the block does not show how."""
     part, read, conditions = jobs.read.part, jobs.read, jobs.states.conditions
+
+    def unset(name: str) -> str:
+        return read.none("states", name) or "NULL"
+
     kept = {each.column for each in (part.created_at, part.due_at, part.updated_at) if each}
     marks = (part.started_at, part.finished_at, part.failed_at, part.heartbeat_at, part.lease_ends_at, part.worker)
-    values = {each.column: "DEFAULT" for each in marks if each and not each.path and each.column not in kept}
+    cleared = (each.column for each in marks if each and not each.path and each.column not in kept)
+    values = {name: read.none("states", name) or "DEFAULT" for name in cleared}
     if state == "failed":
         values |= {part.attempts: "0"} if part.attempts else {}
-        values |= {part.due_at.column: jobs.times["due_at"].encoded("now()")} if part.due_at else {}
+        for key in ("due_at", "retry_at"):
+            values |= {getattr(part, key).column: jobs.times[key].encoded("now()")} if key in jobs.times else {}
     waiting = (conditions.get("waiting") or conditions["retrying" if "retrying" in conditions else "parked"])[0]
     for name, test in waiting.items():
         if test.is_ or test.is_null:
-            values[name] = read.value("states.waiting", name, test.is_[0]) if test.is_ else "NULL"
+            values[name] = read.value("states.waiting", name, test.is_[0]) if test.is_ else unset(name)
     for condition in conditions.get(state, ()):
         for name, test in condition.items():
             if name not in waiting and (test.is_null is False or test.in_future):
-                values[name] = "NULL"
+                values[name] = unset(name)
             elif name not in waiting and test.is_ in ([True], [False]) and read.type_of(name) == "boolean":
                 values[name] = str(test.is_ == [False]).lower()
         if values.keys().isdisjoint(condition):

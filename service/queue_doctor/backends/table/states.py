@@ -83,7 +83,8 @@ class TableStates:
             yield f"{column} IN ({', '.join(values)})" if values[1:] else f"{column} = {values[0]}"
         yield from (f"{column} IS DISTINCT FROM {columns.value(key, name, value)}" for value in test.is_not or ())
         if test.is_null is not None:
-            yield f"{column} IS {'' if test.is_null else 'NOT '}NULL"
+            none = columns.none(key, name)
+            yield f"{f'nullif({column}, {none})' if none else column} IS {'' if test.is_null else 'NOT '}NULL"
         for operator, limit in ((">=", test.at_least), ("<", test.below)):
             if limit is not None:
                 yield f"{columns.number(key, name)} {operator} {columns.number(key, limit)}"

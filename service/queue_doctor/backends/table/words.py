@@ -6,12 +6,15 @@ from collections.abc import Iterable
 _TIME_ENDINGS = re.compile("(?:epoch|unix)?(?:ms|millis|secs?|seconds|utc)?$")
 _AT = re.compile("(?:at|on|time|timestamp|ts|date|datetime)$")
 
+_RETRY_TIMES = "nextattempt nextretry nexttry retryafter retry backoffuntil"
+LOCK_TIMES = "locked claimed reserved picked pickedup dequeued acquired taken leased"
 TIME_NAMES = {
     "createdAt": "created enqueued queued inserted submitted added requested received creation create occurred",
-    "dueAt": "run runafter available scheduled scheduledfor processafter execute executeafter execution due "
-    "nextattempt nextrun nextretry nexttry notbefore startafter visible visibleafter availableafter perform process "
-    "retryafter retry send sendafter eta",
-    "startedAt": "started locked claimed reserved picked pickedup dequeued acquired taken leased start "
+    "dueAt": "run runafter available scheduled scheduledfor processafter execute executeafter execution due nextrun "
+    "notbefore startafter visible visibleafter availableafter perform process send sendafter eta delayuntil "
+    f"delayeduntil deliver deliverafter fire {_RETRY_TIMES}",
+    "retryAt": _RETRY_TIMES,
+    "startedAt": f"started {LOCK_TIMES} start "
     "processingstarted runningsince attempted lastattempt lastattempted laststarted began",
     "finishedAt": "finished completed done processed ended end finish completion succeeded published sent dispatched",
     "failedAt": "failed lastfailure lastfailed lasterror errored discarded dead",
@@ -26,7 +29,8 @@ OTHER_NAMES = {
     "task": "jobtype tasktype task taskname jobname jobclass handler kind type eventtype name action command tag",
     "payload": "payload args arguments data params parameters body jobdata input message kwargs content",
     "priority": "priority",
-    "attempts": "attempts attempt attemptcount numattempts attemptsmade tries trycount retries retrycount numretries "
+    "attempts": "attempts attempt attemptcount attemptscount numattempts attemptsmade deliveryattempts tries trycount "
+    "retries retrycount retriescount numretries "
     "numfailures failedattempts failurecount failures failcount errorcount consecutivefailures",
     "maxAttempts": "maxattempts maxtries maxretries retrylimit attemptlimit",
     "resets": "numresets resets resetcount",
@@ -34,7 +38,7 @@ OTHER_NAMES = {
     "lastexception exception failreason errordetails traceback err",
     "worker": "lockedby workerid worker claimedby pickedby workerhostname workername reservedby leasedby lockowner",
 }
-CANCEL_TIMES = "cancelled canceled"
+CANCEL_TIMES = "cancelled canceled deleted"
 FLAGS = {
     "running": "running isrunning picked locked islocked claimed reserved processing inprogress",
     "completed": "done isdone completed iscompleted processed isprocessed finished published sent",
@@ -45,12 +49,12 @@ STATE_WORDS = {
     "waiting": "pending queued new waiting ready scheduled enqueued created todo available open delayed deferred "
     "submitted unprocessed unsent notstarted idle received requested",
     "running": "running processing in_progress active started claimed locked working executing doing reserved picked "
-    "taken leased inflight sending busy assigned",
+    "taken leased inflight sending delivering publishing dispatching busy assigned",
     "completed": "done completed succeeded success finished complete processed successful sent delivered published ok",
     "failed": "failed error dead failure discarded dead_letter deadlettered exhausted errored permanentlyfailed "
     "poisoned dlq abandoned gaveup timedout timeout fatal",
     "retrying": "retrying retry retryable backoff pendingretry retrypending retryscheduled",
-    "cancelled": "cancelled canceled aborted skipped revoked expired deleted",
+    "cancelled": "cancelled canceled aborted skipped revoked deleted",
     "parked": "paused suspended blocked held onhold hold draft parked",
 }
 FINAL_FAILURES = ("dead", "discarded", "deadletter", "deadlettered", "exhausted", "permanentlyfailed", "dlq", "gaveup")
