@@ -172,8 +172,11 @@ def _by_other_columns(profile: Profile, chosen: Mapping[str, str], block: Block)
             example = f"states.failed = {{ {prose.name(chosen['attempts'])} = {{ atLeast = 5 }} }}"
             block.ask(f"Does a job stay once it has used up its attempts? If so, say so, as in {example}.")
     marks = {name for some in found.values() for each in some for name, test in each.items() if test == _SET}
-    for name in sorted(marks & profile.never_null):
-        block.ask(f"What does {prose.name(name)} hold until it is set? It cannot be NULL, so give that as its none.")
+    if always_set := sorted(marks & profile.never_null):
+        # Every row would be in that state, which could pass for health. A block with no states is refused.
+        named = prose.name(always_set[0])
+        block.ask(f"What does {named} hold until it is set? Give that as its none, and the states, or draft it later.")
+        return []
     for state in (state for state in STATES if found.get(state)):
         conditions = found[state]
         block.put(f"states.{state}", conditions if conditions[1:] else conditions[0], "it has no status column")
