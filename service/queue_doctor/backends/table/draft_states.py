@@ -173,7 +173,7 @@ def _by_other_columns(profile: Profile, chosen: Mapping[str, str], block: Block)
             block.ask(f"Does a job stay once it has used up its attempts? If so, say so, as in {example}.")
     marks = {name for some in found.values() for each in some for name, test in each.items() if test == _SET}
     if always_set := sorted(marks & profile.never_null):
-        # Every row would be in that state, which could pass for health. A block with no states is refused.
+        # Every row would be in that state, which could pass for health. With no states, every row waits.
         named = prose.name(always_set[0])
         block.ask(f"What does {named} hold until it is set? Give that as its none, and the states, or draft it later.")
         return []
