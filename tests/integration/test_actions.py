@@ -19,6 +19,7 @@ from queue_doctor.model.errors import (
     AuditError,
     BadArgumentError,
     ForbiddenError,
+    NotFoundError,
     RefusedError,
     SettingsError,
     TooSlowError,
@@ -324,6 +325,33 @@ def test_another_database_a_newer_schema_and_a_broker_are_refused(lab, failed, s
         lab.act("pause_queue", queue="mail")
     with pytest.raises(UnsupportedError, match="through its broker"):
         lab.act("pause_queue", queue="mail", source="queen")
+
+
+def test_each_database_is_changed_through_its_own_write_url_or_not_at_all(lab, failed, server_url, node, tmp_path):
+    config = tmp_path / "config.toml"
+    with fresh_lab(server_url, node) as other:
+        bullmq.install(other, None, "bullmq").add("mail")
+        other.allow_writes("bullmq", BullMq())
+        own = other.environment()["QUEUE_DOCTOR_WRITE_DATABASE_URL"]
+
+        def add(source, write_url="", **settings):
+            config.write_text(f"[databases.billing]\nurl = {json.dumps(other.url)}\n{write_url}")
+            environment = lab.environment(config=config, **settings) | {"OWN": own, "READER": lab.url}
+            return call_tool(environment, "add_job", {"queue": "mail", "source": source}, OPERATOR)["count"]
+
+        with pytest.raises(RefusedError, match=r"no write URL.*In \[databases.billing\]"):
+            add("billing.bullmq")
+        with pytest.raises(RefusedError, match=r"URL of \[databases.billing\] is not the database"):
+            add("billing.bullmq", 'writeUrlEnv = "READER"')
+        with pytest.raises(RefusedError, match=r"no write URL.*Set QUEUE_DOCTOR_WRITE"):
+            add("pgboss", 'writeUrlEnv = "OWN"', write_database_url="")
+        with pytest.raises(NotFoundError, match="writes are off"):
+            add("billing.bullmq", 'writeUrlEnv = "OWN"', allow_writes=False)
+        with pytest.raises(SettingsError, match="Keep one"):
+            add("billing.bullmq", 'writeUrlEnv = "OWN"', write_database_url=own)
+        assert [add(source, 'writeUrlEnv = "OWN"') for source in ("pgboss", "billing.bullmq")] == [1, 1]
+        assert add("billing.bullmq", write_database_url=own) == 1
+        assert (lab.count("mail", "created"), len(other.sql("SELECT FROM bullmq.job"))) == (1, 3)
 
 
 def test_two_equal_calls_at_once_are_two_writes_and_outlive_their_caller(lab, failed):

@@ -28,7 +28,7 @@ from queue_doctor.model.errors import (
     UnreachableError,
     UnsupportedError,
 )
-from queue_doctor.settings.variables import Settings
+from queue_doctor.settings.variables import PREFIX, Settings, WriteUrl
 
 MOST_AT_ONCE = 2
 LONGEST_SECONDS = 100
@@ -62,9 +62,8 @@ class Session:
 @asynccontextmanager
 async def open_session(request: Request, settings: Settings) -> AsyncIterator[Session]:
     source, deadline = request.source, time.monotonic() + LONGEST_SECONDS
-    assert settings.can_write
-    assert settings.write_database_url is not None
     _operator_for(source.installation.schema, request)
+    url = _write_url(source, settings)
     turns = _turns.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MOST_AT_ONCE))
     try:
         async with asyncio.timeout(settings.deadline_seconds):
@@ -72,9 +71,9 @@ async def open_session(request: Request, settings: Settings) -> AsyncIterator[Se
     except TimeoutError:
         raise RefusedError("Other actions are still running, so nothing was changed. Try again shortly.") from None
     try:
-        connection = await Writable.open(settings.write_database_url, settings.statement_timeout_ms)
+        connection = await Writable.open(url.address, url.setting, settings.statement_timeout_ms)
         try:
-            schema, now = await _as_the_writer_sees_it(source, Reader(connection, deadline), settings)
+            schema, now = await _as_the_writer_sees_it(source, Reader(connection, deadline), url, settings)
             operator = _operator_for(schema, request)
             async with connection.transaction(is_dry_run=True) as transaction:
                 await require_privileges(transaction, schema, request.action, operator.privileges)
@@ -83,6 +82,18 @@ async def open_session(request: Request, settings: Settings) -> AsyncIterator[Se
             await connection.close()
     finally:
         turns.release()
+
+
+def _write_url(source: Source, settings: Settings) -> WriteUrl:
+    if url := settings.write_urls.get(source.database):
+        return url
+    fix = f"Set {PREFIX}WRITE_DATABASE_URL to"
+    if source.database in settings.config.databases:
+        fix = f"In [databases.{source.database}], have writeUrl, writeUrlEnv or writeUrlFile give"
+    raise RefusedError(
+        f"The database of {source.name} has no write URL, so nothing was changed. {fix} the URL of the role that "
+        f"`queue-doctor grants --write --database {source.database}` prints."
+    )
 
 
 def _operator_for(schema: Schema, request: Request) -> Operator:
@@ -94,18 +105,20 @@ def _operator_for(schema: Schema, request: Request) -> Operator:
     return operator
 
 
-async def _as_the_writer_sees_it(source: Source, writer: Reader, settings: Settings) -> tuple[Schema, datetime]:
+async def _as_the_writer_sees_it(
+    source: Source, writer: Reader, url: WriteUrl, settings: Settings
+) -> tuple[Schema, datetime]:
     catalog = parse_catalog(await writer.row(catalog_query(tables_of([source.backend]))))
     reader = Reader(source.reader.transport, time.monotonic() + settings.deadline_seconds)
     clusters = {await _cluster(each) for each in (writer, reader)} - {None}
     # Ids are often small numbers, so another database would have other jobs under the same ones.
     if catalog.database != source.catalog.database or len(clusters) > 1:
         raise RefusedError(
-            f"QUEUE_DOCTOR_WRITE_DATABASE_URL is not the database that {source.name} is read from, so nothing was "
-            "changed. Actions work on that one database only."
+            f"{url.setting} is not the database that {source.name} is read from, so nothing was changed. Point it at "
+            "that one. Each database in the config file takes a write URL of its own."
         )
     if catalog.standby:
-        raise RefusedError("QUEUE_DOCTOR_WRITE_DATABASE_URL names a standby. Point it at the primary.")
+        raise RefusedError(f"{url.setting} names a standby. Point it at the primary.")
     schema = catalog.schemas.get(source.schema)
     installation = source.backend.recognise(schema) if schema else None
     if schema is None or installation is None or isinstance(installation, Refusal):

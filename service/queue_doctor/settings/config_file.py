@@ -64,34 +64,41 @@ class DatabaseEntry(Input):
     url: DatabaseUrl = Field(repr=False)
     url_env: str | None = None
     url_file: str | None = None
+    write_url: DatabaseUrl | None = Field(default=None, repr=False)
+    write_url_env: str | None = None
+    write_url_file: str | None = None
     backend: BackendName | None = None
     schema_: SchemaName | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _find_url(cls, entry: object, info: ValidationInfo) -> object:
+    def _find_urls(cls, entry: object, info: ValidationInfo) -> object:
         if not isinstance(entry, dict):
             return entry
-        given = [key for key in ("url", "urlEnv", "urlFile") if key in entry]
-        if not given:
-            # Left to the field checks, which also name the nearest key to a misspelt one.
-            return entry
-        if len(given) > 1 or not isinstance(entry[given[0]], str):
-            raise ValueError("give exactly one of url, urlEnv and urlFile, as a string")
-        assert info.context is not None
-        if "urlEnv" in entry:
-            url = info.context["environ"].get(entry["urlEnv"], "").strip()
-            if not url:
-                # Anything but a name may be the URL itself, put here by mistake.
-                named = f" {entry['urlEnv']}" if re.fullmatch(r"\w+", entry["urlEnv"]) else ""
-                raise ValueError(f"the variable{named} that urlEnv names is not set")
-            return {**entry, "url": url}
-        if "urlFile" in entry:
-            try:
-                return {**entry, "url": read_secret(info.context["directory"] / entry["urlFile"])}
-            except SecretFileError as error:
-                raise ValueError(f"urlFile: {error}") from None
-        return entry
+        # A missing one is left to the field checks, which also name the nearest key to a misspelt one.
+        return entry | {key: url for key in ("url", "writeUrl") if (url := _url_in(entry, key, info)) is not None}
+
+
+def _url_in(entry: Mapping[str, object], key: str, info: ValidationInfo) -> str | None:
+    """The URL that a block gives under this key, or in the variable or file that it names."""
+    given = [form for form in (key, f"{key}Env", f"{key}File") if form in entry]
+    if not given:
+        return None
+    if len(given) > 1 or not isinstance(value := entry[given[0]], str):
+        raise ValueError(f"give exactly one of {key}, {key}Env and {key}File, as a string")
+    assert info.context is not None
+    if given == [f"{key}Env"]:
+        if not (url := str(info.context["environ"].get(value, "")).strip()):
+            # Anything but a name may be the URL itself, put here by mistake.
+            named = f" {value}" if re.fullmatch(r"\w+", value) else ""
+            raise ValueError(f"the variable{named} that {key}Env names is not set")
+        return url
+    if given == [f"{key}File"]:
+        try:
+            return read_secret(info.context["directory"] / value)
+        except SecretFileError as error:
+            raise ValueError(f"{key}File: {error}") from None
+    return value
 
 
 class TokenEntry(Input):

@@ -101,8 +101,8 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield f'The block of a table names the database "{prose.name(wrong)}", which is not set.{nearest}'
     if "default" in settings.config.databases and (settings.database_url or settings.http_sql_url):
         yield f"[databases.default] and {PREFIX}DATABASE_URL or {PREFIX}HTTP_SQL_URL name one database twice. Keep one."
-    if settings.allow_writes and not settings.write_database_url:
-        yield f"{PREFIX}ALLOW_WRITES is set, so {PREFIX}WRITE_DATABASE_URL must be too."
+    if settings.allow_writes:
+        yield from _write_conflicts(settings)
     if settings.axiom_token and settings.loki_url:
         yield "Both Axiom and Loki are set. Keep one."
     if settings.loki_user and not settings.loki_token:
@@ -112,6 +112,17 @@ def _conflicts(settings: Settings) -> Iterator[str]:
             check_token_destination(settings.loki_url)
         except ValueError as error:
             yield f"{PREFIX}LOKI_URL: {error}."
+
+
+def _write_conflicts(settings: Settings) -> Iterator[str]:
+    variable, name = f"{PREFIX}WRITE_DATABASE_URL", settings.database_of_write_variable
+    if not settings.write_database_url:
+        if not settings.can_write:
+            yield f"{PREFIX}ALLOW_WRITES is set, so {variable} must be too, or a database's writeUrl in the config file."
+    elif name is None:
+        yield f"{variable} could be for any of several databases. Unset it, and give its database a writeUrlEnv."
+    elif name in settings.config.databases and settings.config.databases[name].write_url:
+        yield f"[databases.{name}] has a write URL, and {variable} is for that database too. Keep one."
 
 
 def warn_of_unknown_variables(environ: Mapping[str, str] = os.environ) -> None:

@@ -1,14 +1,21 @@
 """The environment variables. A field's name, in capitals after the prefix, is its variable."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
+from queue_doctor.db.address import Address
 from queue_doctor.model.thresholds import Thresholds
 from queue_doctor.settings import values
 from queue_doctor.settings.config_file import Config, read_config
 
 PREFIX = "QUEUE_DOCTOR_"
+
+
+class WriteUrl(NamedTuple):
+    address: Address
+    setting: str
+    """Where it was given, for messages."""
 
 
 class Settings(BaseModel):
@@ -75,9 +82,9 @@ class Settings(BaseModel):
     sql_database_url: values.DatabaseUrl | None = Field(default=None, repr=False)
     """A role of its own for that endpoint. By default, the database URL."""
     allow_writes: bool = False
-    """With the next, turns on [actions](actions.md)."""
+    """With a write URL, here or in the config file, turns on [actions](actions.md)."""
     write_database_url: values.DatabaseUrl | None = Field(default=None, repr=False)
-    """The role from `queue-doctor grants --write`, on the primary. Only actions use it."""
+    """The role from `queue-doctor grants --write`, on the primary of one database. Only actions use it."""
     actions: Annotated[tuple[values.ActionName, ...], values.CommaSeparated] = ()
     """For `mcp-queue-doctor`, which has no tokens: the comma-separated actions, or permissions, that it may use."""
     audit_log: values.WritableFile | None = None
@@ -108,4 +115,36 @@ class Settings(BaseModel):
 
     @property
     def can_write(self) -> bool:
-        return self.allow_writes and self.write_database_url is not None
+        return bool(self.write_urls)
+
+    @property
+    def write_urls(self) -> dict[str, WriteUrl]:
+        """By the name of its database. A database that is not here has no actions."""
+        if not self.allow_writes:
+            return {}
+        urls = {
+            name: WriteUrl(entry.write_url, f"The write URL of [databases.{name}]")
+            for name, entry in self.config.databases.items()
+            if entry.write_url
+        }
+        if self.write_database_url and (name := self.database_of_write_variable):
+            urls.setdefault(name, WriteUrl(self.write_database_url, f"{PREFIX}WRITE_DATABASE_URL"))
+        return urls
+
+    @property
+    def database_of_write_variable(self) -> str | None:
+        """The one database that WRITE_DATABASE_URL is for: that at the same address, the default, or the only one."""
+        read_urls: dict[str, Address | None] = {name: entry.url for name, entry in self.config.databases.items()}
+        if self.database_url or self.http_sql_url:
+            read_urls = {"default": self.database_url, **read_urls}
+        place = _place(self.write_database_url)
+        same = [name for name, url in read_urls.items() if _place(url) == place]
+        candidates = same or list(read_urls)
+        if "default" in candidates or not candidates:
+            return "default"
+        return candidates[0] if len(candidates) == 1 else None
+
+
+def _place(address: Address | None) -> tuple[str | None, ...]:
+    options = address.options if address else {}
+    return options.get("host"), options.get("port", "5432"), options.get("dbname")
