@@ -8,6 +8,7 @@ from pydantic import JsonValue
 
 from queue_doctor.actions.outcome import Outcome
 from queue_doctor.actions.session import OUT_OF_TIME, Session
+from queue_doctor.db.transaction import Transaction
 from queue_doctor.model.changes import JobRef, JobSelection, Target
 from queue_doctor.model.errors import AuditError, BatchError, ConnectionLostError, WriteError
 from queue_doctor.text.identifiers import digest_in, shown_id
@@ -26,6 +27,7 @@ class JobRun:
         self._session, self._request = session, session.request
         self._force, self._wanted = force, wanted
         self._limit: int | None = None
+        self._is_indivisible = False
         # A dry run leaves the rows as they were, so it has to remember what its earlier batches would have done.
         self._slots: set[str] = set()
         self._children_gone: Counter[JobRef] = Counter()
@@ -37,6 +39,15 @@ class JobRun:
                 ids = await self._session.operator.true_ids(transaction, self._request.queue, ids)
         await self._batch(list(dict.fromkeys(ids)), only)
         return self.outcome
+
+    async def _inspect(
+        self, transaction: Transaction, ids: Sequence[str], only: JobSelection | None
+    ) -> Sequence[Target]:
+        action, queue = self._request.action, self._request.queue
+        return await self._session.operator.inspect(transaction, action, queue, ids, only=only, force=self._force)
+
+    async def _apply(self, transaction: Transaction, targets: Sequence[Target]) -> None:
+        await self._session.operator.apply(transaction, self._request.action, self._request.queue, targets)
 
     async def on_selection(self, selection: JobSelection, limit: int | None = None) -> Outcome:
         session, outcome, self._limit = self._session, self.outcome, limit
@@ -67,7 +78,7 @@ class JobRun:
         try:
             await self._attempt(ids, only)
         except BatchError as error:
-            if len(ids) == 1:
+            if len(ids) == 1 or self._is_indivisible:
                 outcome.left(ids, str(error))
             else:
                 await self._batch(ids[: len(ids) // 2], only)
@@ -83,14 +94,11 @@ class JobRun:
         chosen: list[Target] = []
         try:
             async with session.connection.transaction(is_dry_run=request.is_dry_run) as transaction:
-                found = await session.operator.inspect(
-                    transaction, request.action, request.queue, ids, only=only, force=self._force
-                )
-                by_id = {target.id: target for target in found}
+                by_id = {target.id: target for target in await self._inspect(transaction, ids, only)}
                 chosen, refused = self._sort([by_id[job_id] for job_id in ids if job_id in by_id])
                 if chosen and not request.is_dry_run:
                     await request.record.intent(self._intent(chosen))
-                    await session.operator.apply(transaction, request.action, request.queue, chosen)
+                    await self._apply(transaction, chosen)
         except ConnectionLostError as error:
             outcome.unknown += [target.id for target in chosen] if error.may_have_committed else []
             raise

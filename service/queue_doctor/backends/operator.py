@@ -7,6 +7,7 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from queue_doctor.backends.declaration import IdType
+from queue_doctor.backends.job_change import JobChange
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.privileges import Privilege
 from queue_doctor.db.catalog import Schema
@@ -14,11 +15,13 @@ from queue_doctor.db.sql import bound, digest_of
 from queue_doctor.db.transaction import Transaction
 from queue_doctor.model.changes import Action, JobRef, JobSelection, NewJob, Target
 from queue_doctor.model.errors import WriteError
+from queue_doctor.model.recoveries import RECOVERIES, Recovery
 from queue_doctor.text.identifiers import digest_in
 
 SAMPLE_JOBS = 5
 """How many of a queue's jobs a `Change` shows."""
 DELETION_BATCH = 2000
+_NO_SUCH_STEP = "It has no such action. Follow the steps that diagnose gives for it."
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,11 @@ class Operator:
     cannot: ClassVar[Mapping[Action, str]] = {}
     """Why this system has no such action, and what to do instead. It implements all others."""
     id_type: ClassVar[IdType]
+
+    def __init_subclass__(cls) -> None:
+        """A system has only the recoveries that it lists privileges for."""
+        has = {action for privilege in cls.privileges for action in privilege.actions}
+        cls.cannot = {**{action: _NO_SUCH_STEP for action in RECOVERIES if action not in has}, **cls.cannot}
 
     def __init__(self, schema: Schema) -> None:
         self.layout = SchemaLayout(schema)
@@ -125,6 +133,10 @@ class Operator:
 
     async def apply(self, transaction: Transaction, action: Action, queue: str, targets: Sequence[Target]) -> None:
         """Given jobs that `inspect` has locked and not refused. It does all of them, or raises."""
+        raise NotImplementedError
+
+    def change_for(self, queue: str, recovery: Recovery) -> JobChange:
+        """The statement that a finding prints for this recovery."""
         raise NotImplementedError
 
     async def plan_add(self, transaction: Transaction, queue: str, job: NewJob) -> Change:

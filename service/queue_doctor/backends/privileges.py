@@ -41,7 +41,11 @@ class Privilege:
         return self.on.removesuffix(")") if "(" in self.on else f"{self.on}("
 
 
-RETRY, CANCEL, PROMOTE, REMOVE, ARCHIVE, CLEAN, ADD, PAUSE, UNSCHEDULE, OBLITERATE = ({action} for action in Action)
+(
+    RETRY, CANCEL, PROMOTE, REMOVE, ARCHIVE, CLEAN, ADD, PAUSE, UNSCHEDULE, OBLITERATE,
+    RELEASE_JOBS, FREE_KEY, SKIP_HOLDER, PARK_JOBS, RETRY_CHILDREN, FORGET_CHILDREN, REDRIVE_DEAD_LETTERS,
+    CLEAR_DEAD_LETTERS, KEEP_JOBS, DROP_OLD_TICKS, DELETE_LEFTOVERS, RUN_HOLDERS, RELEASE_HOLDERS,
+) = ({action} for action in Action)  # fmt: skip
 """Each action as a set of one, so that a privilege can name several with |."""
 
 

@@ -1,8 +1,14 @@
-"""The action that carries out a recovery step, where one does exactly what the step says."""
+"""The action that carries out a recovery step, where it is the same one in every queue system."""
+
+from datetime import timedelta
+
+from pydantic import JsonValue
 
 from queue_doctor.model import remedies as do
 from queue_doctor.model.keys import Holder
 from queue_doctor.model.report import ToolCall
+
+_ROUNDING = timedelta(milliseconds=1)
 
 
 def call_for(remedy: do.Remedy) -> ToolCall | None:
@@ -11,20 +17,30 @@ def call_for(remedy: do.Remedy) -> ToolCall | None:
             return ToolCall(name="pause_queue", arguments={"queue": queue})
         case do.ResumeQueue(queue):
             return ToolCall(name="resume_queue", arguments={"queue": queue})
-        case do.RetryFailed(error=error, is_all_in_slice=True) if error.phrase or error.whole_class:
+        case do.RetryFailed(queue, error, start, end, batch, only=only) if error.phrase or error.keys:
             return ToolCall(
                 name="retry_all_failed",
                 arguments={
-                    "queue": remedy.queue,
-                    **({"reasonFilter": error.phrase} if error.phrase else {"errorClass": error.whole_class}),
-                    "failedFrom": remedy.start.isoformat(),
-                    "failedBefore": remedy.end.isoformat(),
-                    "limit": remedy.batch,
+                    "queue": queue,
+                    **_with_error(error),
+                    **({"sliceBy": only.by, "sliceValue": only.value} if only else {}),
+                    "failedFrom": start.isoformat(),
+                    "failedBefore": end.isoformat(),
+                    "limit": batch,
                 },
+            )
+        case do.DeleteFailed(queue, before):
+            return ToolCall(
+                name="clean_queue", arguments={"queue": queue, "status": "failed", "finishedBefore": before.isoformat()}
             )
         case do.FreeKey(held) | do.SkipHolder(held) if held.holder is Holder.FAILED and held.holder_id:
             name = "retry_job" if isinstance(remedy, do.FreeKey) else "cancel_job"
-            return ToolCall(name=name, arguments={"queue": held.queue, "jobId": held.holder_id})
+            same_failure = {"failedBefore": (held.held_since + _ROUNDING).isoformat()} if held.held_since else {}
+            return ToolCall(name=name, arguments={"queue": held.queue, "jobId": held.holder_id, **same_failure})
         case do.Unschedule(queue, [key]):
             return ToolCall(name="remove_job_scheduler", arguments={"queue": queue, "schedulerId": key})
     return None
+
+
+def _with_error(error: do.ErrorSelector) -> dict[str, JsonValue]:
+    return {"reasonFilter": error.phrase} if error.phrase else {"errorGroups": [*error.keys]}

@@ -21,6 +21,19 @@ PERMISSION_BY_ACTION = {
     "archive_jobs": "delete",
     "clean_queue": "clean",
     "obliterate_queue": "delete-queue",
+    "release_jobs": "release",
+    "free_key": "release",
+    "skip_holder": "cancel",
+    "park_jobs": "cancel",
+    "retry_children": "retry-all",
+    "forget_children": "delete",
+    "redrive_dead_letters": "retry-all",
+    "clear_dead_letters": "clean",
+    "keep_jobs": "keep",
+    "drop_old_ticks": "delete",
+    "delete_leftovers": "clean",
+    "run_holders": "retry-all",
+    "release_holders": "delete",
 }
 PERMISSIONS = (READ, *dict.fromkeys(PERMISSION_BY_ACTION.values()))
 

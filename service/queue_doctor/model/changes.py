@@ -12,7 +12,7 @@ from queue_doctor.model.failures import RawError
 
 
 class Action(StrEnum):
-    """The first six are done to jobs, one batch at a time."""
+    """The first six are done to jobs, one batch at a time. The last ones are recoveries, named as their tools are."""
 
     RETRY = "retry"
     CANCEL = "cancel"
@@ -24,6 +24,19 @@ class Action(StrEnum):
     PAUSE = "pause"
     UNSCHEDULE = "unschedule"
     OBLITERATE = "obliterate"
+    RELEASE_JOBS = "release_jobs"
+    FREE_KEY = "free_key"
+    SKIP_HOLDER = "skip_holder"
+    PARK_JOBS = "park_jobs"
+    RETRY_CHILDREN = "retry_children"
+    FORGET_CHILDREN = "forget_children"
+    REDRIVE_DEAD_LETTERS = "redrive_dead_letters"
+    CLEAR_DEAD_LETTERS = "clear_dead_letters"
+    KEEP_JOBS = "keep_jobs"
+    DROP_OLD_TICKS = "drop_old_ticks"
+    DELETE_LEFTOVERS = "delete_leftovers"
+    RUN_HOLDERS = "run_holders"
+    RELEASE_HOLDERS = "release_holders"
 
 
 @dataclass(frozen=True)

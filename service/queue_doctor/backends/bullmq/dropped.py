@@ -118,22 +118,14 @@ def is_holder(layout: SchemaLayout, holding: do.Holding) -> str:
     return "\n    AND ".join(tests)
 
 
-def release_ids(layout: SchemaLayout, holding: do.Holding) -> str:
-    """Does what queue.removeDeduplicationKey() does, for the ids whose holder has finished."""
-    jobs = layout.name_of("job")
+def is_kept_id(layout: SchemaLayout, holding: do.Holding) -> str:
+    """A condition on `dedup`: the ids whose holder has finished."""
     is_gone = f"\n    OR {job.is_gone(layout.name_of, 'dedup.queue', 'job_id')}"
     return (
-        f"DELETE FROM {layout.name_of('dedup')} WHERE queue = {literal(holding.queue)} AND expire_at_ms IS NOT NULL\n"
+        f"queue = {literal(holding.queue)} AND expire_at_ms IS NOT NULL\n"
         f"  AND job_id IN {_named_in_drops(layout, holding, 'jobId')}\n"
-        f"  AND (job_id IN (SELECT id FROM {jobs} WHERE {is_holder(layout, holding)})"
-        f"{is_gone * (holding.state is HolderState.COMPLETED)});"
-    )
-
-
-def promote(layout: SchemaLayout, holding: do.Holding) -> str:
-    return (
-        f"SELECT {as_shown('id', ())}, {layout.name_of('promote')}(queue, id) = 0 AS is_done FROM (\n"
-        f"  SELECT queue, id FROM {layout.name_of('job')} WHERE {is_holder(layout, holding)} FOR UPDATE) AS chosen;"
+        f"  AND (job_id IN (SELECT id FROM {layout.name_of('job')} WHERE {is_holder(layout, holding)})"
+        f"{is_gone * (holding.state is HolderState.COMPLETED)})"
     )
 
 

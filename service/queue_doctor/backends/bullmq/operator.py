@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from uuid import uuid4
 
-from queue_doctor.backends.bullmq import obliterate, statements, targets
+from queue_doctor.backends.bullmq import obliterate, recoveries, statements, targets
 from queue_doctor.backends.bullmq.expressions import NOW
 from queue_doctor.backends.bullmq.privileges import PRIVILEGES, id_sequence_grants
 from queue_doctor.backends.declaration import IdType
+from queue_doctor.backends.job_change import JobChange
 from queue_doctor.backends.operator import Change, Operator, Progress, unmasked
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.sql import Row, bound
 from queue_doctor.db.transaction import Transaction, for_update
 from queue_doctor.model.changes import Action, JobRef, JobSelection, NewJob, Target
 from queue_doctor.model.errors import ContentionError, NotFoundError
+from queue_doctor.model.recoveries import Recovery
 from queue_doctor.text import prose
 
 _OWN_ID = (
@@ -88,6 +90,9 @@ class BullMqOperator(Operator):
             raise ContentionError(
                 f"Could not {action} the jobs: BullMQ declined, as a job has just changed. Try again."
             )
+
+    def change_for(self, queue: str, recovery: Recovery) -> JobChange:
+        return recoveries.change_for(self.layout, queue, recovery)
 
     async def plan_add(self, transaction: Transaction, queue: str, job: NewJob) -> Change:
         # A sequence that this role made would be closed to the application, whose every add would then fail.

@@ -1,30 +1,28 @@
-"""Recovery commands. They call BullMQ's own functions, which also wake its workers, and re-check each job's state."""
+"""The steps of a recovery, and the proofs of findings."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 
-from queue_doctor.backends.bullmq import dropped, statements
+from queue_doctor.backends.bullmq import dropped, recoveries, statements
 from queue_doctor.backends.bullmq import expressions as job
 from queue_doctor.backends.bullmq.drifts import INDEXES
-from queue_doctor.backends.bullmq.outcomes import OUTCOMES
+from queue_doctor.backends.job_change import holders_of, step_for
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.reader.error_groups import has_error
 from queue_doctor.backends.reader.fact import Installed
 from queue_doctor.backends.reader.inventory import inventory
 from queue_doctor.backends.reader.pasted import of_slice
-from queue_doctor.db.sql import as_shown, is_one_of, literal
+from queue_doctor.db.sql import as_shown, literal
+from queue_doctor.model import recoveries as to
 from queue_doctor.model import remedies as do
 from queue_doctor.model.dropped import HolderState
 from queue_doctor.model.keys import HeldKey, Holder
 from queue_doctor.model.maintenance import Drift
 from queue_doctor.model.remedies import Proof, Topic
 from queue_doctor.model.report import Command
-from queue_doctor.model.storage import LONG_KEPT
 from queue_doctor.model.verdict import Risk
 
-_DELETE_BATCH = 5000
-_ID = as_shown("id", ())
 _ERASES_THE_ERROR = "Do not retry a job whose error you still need: a retry erases its reason and stack trace."
 LEVERS = {
     do.Lever.SLOTS: "Raise the Worker's concurrency, or start more of them, if what the jobs call has room.",
@@ -62,9 +60,9 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
         case do.FreeKey(held, as_of):
             return [_free_key(layout, held, as_of)]
         case do.RunHolders(holding) if holding.state is HolderState.DELAYED:
-            return [Command(sql=dropped.promote(layout, holding))]
+            return [_step(layout, holding.queue, holders_of(to.RunHolders, holding))]
         case do.RunHolders(holding):
-            return [Command(sql=_retry(layout, [dropped.is_holder(layout, holding)]), avoid=(_ERASES_THE_ERROR,))]
+            return [_step(layout, holding.queue, holders_of(to.RunHolders, holding), _ERASES_THE_ERROR)]
         case do.ReleaseHolders(holding):
             return [_release_holders(layout, holding)]
         case do.StopDropping():
@@ -80,15 +78,15 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
     return []
 
 
-def _retry(layout: SchemaLayout, conditions: Sequence[str], limit: str = "ALL") -> str:
-    """Retries the failed jobs that meet the conditions, unless that would upset their flow."""
-    guards = (statements.would_start_parent_early(layout), statements.would_run_before_children(layout))
-    where = "\n    AND ".join(["state = 'failed'", *conditions, *(f"NOT {guard}" for guard in guards)])
-    chosen = (
-        f"  SELECT queue, id FROM {layout.name_of('job')} WHERE {where}\n"
-        f"  ORDER BY finished_at_ms, id LIMIT {limit} FOR UPDATE"
-    )
-    return f"{statements.retry(layout, chosen, _ID)};"
+def _step(
+    layout: SchemaLayout,
+    queue: str,
+    recovery: to.Recovery,
+    *avoid: str,
+    step: str | None = None,
+    risk: Risk | None = None,
+) -> Command:
+    return step_for(recoveries.change_for(layout, queue, recovery), queue, recovery, *avoid, step=step, risk=risk)
 
 
 def _retry_failed(installed: Installed, retry: do.RetryFailed) -> Command:
@@ -107,31 +105,16 @@ def _retry_failed(installed: Installed, retry: do.RetryFailed) -> Command:
         "retry a failed child before its parent, and an ignored child after its siblings.",
         "Do not count on retrying jobs that removeOnFail has deleted: their producer must add them again.",
     )
-    return Command(sql=_retry(layout, conditions, str(retry.batch)), avoid=avoid)
-
-
-def _put_back(layout: SchemaLayout, chosen: str, as_of: datetime) -> str:
-    return (
-        f"SELECT {_ID},\n"
-        f"  {layout.name_of('move_active_to_wait')}(queue, id, '0', {job.NOW}) FROM (\n"
-        f"  SELECT queue, id FROM {layout.name_of('job')} WHERE {chosen} AND state = 'active'\n"
-        f"    AND locked_until_ms < {job.pasted_time(as_of)} FOR UPDATE) AS lapsed;"
-    )
+    return Command(sql=recoveries.retry(layout, conditions, retry.batch).statement("") + ";", avoid=avoid)
 
 
 def _free_key(layout: SchemaLayout, held: HeldKey, as_of: datetime) -> Command:
-    queue, holder = literal(held.queue), [held.holder_id or ""]
-    avoid = ("Do not wait for the discarded jobs: they were never stored, and their producer must add them again.",)
+    holder = held.holder_id or ""
+    avoid = "Do not wait for the discarded jobs: they were never stored, and their producer must add them again."
     if held.holder is Holder.RUNNING:
-        return Command(sql=_put_back(layout, f"queue = {queue} AND {is_one_of('id', holder)}", as_of), avoid=avoid)
-    return Command(
-        step="Release the deduplication id. Adding a job with the jobId of a finished one takes it again, for good.",
-        sql=f"DELETE FROM {layout.name_of('dedup')} WHERE queue = {queue} AND {is_one_of('job_id', holder)}\n"
-        f"  AND expire_at_ms IS NULL\n"
-        f"  AND NOT EXISTS (SELECT FROM {layout.name_of('job')} WHERE queue = {queue} AND id = job_id\n"
-        "    AND state NOT IN ('completed', 'failed'));",
-        avoid=avoid,
-    )
+        return _step(layout, held.queue, to.ReleaseJobs(job_ids=[holder], stuck_at=as_of), avoid)
+    step = "Release the deduplication id. Adding a job with the jobId of a finished one takes it again, for good."
+    return _step(layout, held.queue, to.FreeKey(holder_state=Holder.GONE, holder_id=holder), avoid, step=step)
 
 
 def _release_stuck(layout: SchemaLayout, release: do.ReleaseStuck) -> Sequence[Command]:
@@ -141,131 +124,84 @@ def _release_stuck(layout: SchemaLayout, release: do.ReleaseStuck) -> Sequence[C
             "two stalledIntervals (a minute by default), and they start again from the top.",
             avoid=("Do not remove these jobs to unstick the queue: a lapsed lock no longer protects them.",),
         ),
-        Command(
+        _step(
+            layout,
+            release.queue,
+            to.ReleaseJobs(stuck_at=release.as_of),
             step="If every worker runs with skipStalledCheck, put the jobs back yourself. This does not count as a "
             "stall, so a job that kills its worker is not stopped by maxStalledCount.",
-            sql=_put_back(layout, f"queue = {literal(release.queue)}", release.as_of),
         ),
     ]
 
 
 def _unblock(layout: SchemaLayout, retry: do.RetryChildren) -> Sequence[Command]:
-    queue = literal(retry.queue)
-    # A child may have failed with a child of its own, which must then succeed first.
-    is_awaited = (
-        f"(queue, id) IN (WITH RECURSIVE awaited AS (\nSELECT child.queue, child.id {job.dead_ends(layout.name_of)}\n"
-        f"AND parent.queue = {queue}\n"
-        f"UNION SELECT child_queue, child_id FROM awaited JOIN {layout.name_of('job_dependency')}\n"
-        "  ON (parent_queue, parent_id) = (queue, id) WHERE status = 'failed') TABLE awaited)"
-    )
-    had_failed = f"finished_at_ms <= {job.pasted_time(retry.as_of)}"
-    # BullMQ's own function for this needs the child's row. Nothing says when a row went, so the parents are named.
-    forget_gone_children = (
-        f"WITH dropped AS (\n"
-        f"  DELETE FROM {layout.name_of('job_dependency')} WHERE parent_queue = {queue} AND status = 'pending'\n"
-        f"    AND {is_one_of('parent_id', retry.sample_parent_ids)}\n"
-        f"    AND {job.is_gone(layout.name_of, 'child_queue', 'child_id')} RETURNING parent_id),\n"
-        f"parents AS (\n"
-        f"  UPDATE {layout.name_of('job')} SET pending_deps = greatest(0, pending_deps - gone)\n"
-        f"  FROM (SELECT parent_id AS id, count(*) AS gone FROM dropped GROUP BY 1) AS lost\n"
-        f"  WHERE queue = {queue} AND job.id = lost.id RETURNING queue, job.id, pending_deps)\n"
-        f"SELECT {_ID},\n"
-        f"  {layout.name_of('move_parent_to_wait')}(queue, id, {job.NOW}) FROM parents WHERE pending_deps = 0;"
-    )
-    avoid = (
-        "Do not remove or clean the failed children: their parent then runs without their results, and clean() "
-        "deletes a parent that is in the same queue.",
-        _ERASES_THE_ERROR,
-    )
     return [
-        Command(
+        _step(
+            layout,
+            retry.queue,
+            to.RetryChildren(failed_before=retry.as_of),
+            "Do not remove or clean the failed children: their parent then runs without their results, and clean() "
+            "deletes a parent that is in the same queue.",
+            _ERASES_THE_ERROR,
             step="Retry the failed children. Each parent runs once all of its own have succeeded. Where a child "
             "failed with a child of its own, this retries that one: repeat it once that has succeeded. A child that "
             "was delayed as a poison job needs job.promote() instead.",
-            sql=_retry(layout, [is_awaited, had_failed]),
-            avoid=avoid,
         ),
-        Command(
+        _step(
+            layout,
+            retry.queue,
+            to.ForgetChildren(parent_ids=list(retry.sample_parent_ids)),
             step="Only if get_flow shows children whose rows are gone, and the parents can do without their "
             "results: stop waiting for those. This covers the parents in sampleJobIds.",
             risk=Risk.DESTRUCTIVE,
-            sql=forget_gone_children,
         ),
     ]
 
 
 def _park(layout: SchemaLayout, park: do.ParkJobs) -> Command:
-    # BullMQ can delay only a job that a worker holds, and these are as often waiting.
-    # A parked job that kept its deduplication id would have every new job with that id discarded, and would hold back
-    # the one that keepLastIfActive has stored. With its stalls forgotten, it is not parked again once it is promoted.
-    return Command(
-        step="Delay these jobs by a year, keeping their payloads. One that a live worker holds is passed over, so "
-        "repeat until each id has been returned. So is a scheduler's job until it has made the next one. "
-        "job.promote() brings one back.",
-        sql=f"UPDATE {layout.name_of('job')} SET state = 'delayed', lock_token = NULL, locked_until_ms = NULL,\n"
-        f"  stalled_count = 0, delay_ms = {job.PARKED_MS}, process_at_ms = {job.NOW} + {job.PARKED_MS}\n"
-        f"WHERE queue = {literal(park.queue)} AND {is_one_of('id', park.job_ids)}\n"
-        "  AND stalled_count > 1\n"
-        f"  AND (state IN ('waiting', 'delayed') OR (state = 'active' AND locked_until_ms < {job.NOW}))\n"
-        f"  AND NOT EXISTS (SELECT FROM {layout.name_of('scheduler')} WHERE queue = job.queue\n"
-        "    AND job.id = 'repeat:' || scheduler_id || ':' || next_run_ms\n"
-        "    AND (iteration_count < limit_count) IS NOT FALSE)\n"
-        f"RETURNING {as_shown('id', park.job_ids)},\n"
-        f"  {layout.name_of('dedup_on_removal')}(queue, id, dedup_id),\n"
-        f"  {layout.name_of('requeue_dedup_next')}(queue, dedup_id, {job.NOW});",
+    step = (
+        "Delay these jobs by a year, keeping their payloads. One that a live worker holds is passed over, so repeat "
+        "until each id has been returned. So is a scheduler's job until it has made the next one. job.promote() brings "
+        "one back."
     )
-
-
-def _clean(layout: SchemaLayout, queue: str, before: datetime, condition: str) -> str:
-    """Deletes a batch of the jobs that finished before a time and meet the condition, unless a parent needs them."""
-    ids = (
-        f"ARRAY(\n  SELECT id FROM {layout.name_of('job')} WHERE queue = {queue}\n"
-        f"    AND finished_at_ms < ({job.pasted_time(before)})::bigint\n"
-        f"    AND {condition}\n"
-        f"    AND NOT {statements.is_needed_by_parent(layout)}\n"
-        f"  LIMIT {_DELETE_BATCH} FOR UPDATE SKIP LOCKED)"
-    )
-    return f"{statements.clean(layout, queue, ids)};"
+    return _step(layout, park.queue, to.ParkJobs(job_ids=list(park.job_ids)), step=step)
 
 
 def _release_holders(layout: SchemaLayout, holding: do.Holding) -> Command:
+    release = holders_of(to.ReleaseHolders, holding)
     if holding.by_key:
         step = "Release their deduplication ids, so that the next add of each is stored and runs."
-        return Command(step=step, sql=dropped.release_ids(layout, holding))
-    return Command(
-        step=f"Delete the holders that are {holding.state}, so that the next add of each jobId is stored and runs. "
-        "Repeat this until it deletes none. A job that a parent cannot complete without is kept.",
-        risk=Risk.DESTRUCTIVE,
-        sql=_clean(layout, literal(holding.queue), holding.as_of, dropped.is_holder(layout, holding)),
+        return _step(layout, holding.queue, release, step=step)
+    step = (
+        f"Delete the holders that are {holding.state}, so that the next add of each jobId is stored and runs. Repeat "
+        "this until it deletes none. A job that a parent cannot complete without is kept."
     )
+    return _step(layout, holding.queue, release, step=step, risk=Risk.DESTRUCTIVE)
 
 
 def _delete_failed(layout: SchemaLayout, delete: do.DeleteFailed) -> Command:
     return Command(
         step="If nobody will retry or read the old jobs, delete them, repeating this until it deletes none. A job "
         "that a parent cannot complete without is kept.",
-        sql=_clean(layout, literal(delete.queue), delete.before, "state = 'failed'"),
+        sql=recoveries.clean(layout, literal(delete.queue), delete.before, "state = 'failed'").statement("") + ";",
     )
 
 
 def _delete_leftovers(layout: SchemaLayout, delete: do.DeleteLeftovers) -> Sequence[Command]:
-    queue, before = literal(delete.queue), delete.as_of - LONG_KEPT
-    kept_for_ever = "\n      OR ".join(
-        f"state = '{state}' AND coalesce({job.removal_option(layout.name_of, queue, state)}, 'false') = 'false'"
-        for state in OUTCOMES
-    )
-    # BullMQ ignores a new job whose jobId it still has, and producers rely on that to do a thing only once.
-    bars_a_repeat = "(state = 'completed' AND opts->>'jobId' IS NOT NULL AND scheduler_id IS NULL)"
     return [
-        Command(
+        _step(
+            layout,
+            delete.queue,
+            to.DeleteLeftovers(as_of=delete.as_of),
             step="Delete them in batches, repeating this until it deletes none. Then set removeOnComplete and "
             "removeOnFail to an age or a count. This keeps a job that a parent cannot complete without, and one "
             "that completed under a jobId of its own, which stops the same work from being added again.",
-            sql=_clean(layout, queue, before, f"({kept_for_ever})\n    AND NOT {bars_a_repeat}"),
         ),
-        Command(
+        _step(
+            layout,
+            delete.queue,
+            to.DeleteLeftovers(as_of=delete.as_of, with_own_ids=True),
             step="Only if no producer will add those jobIds again, delete those jobs too, in the same way.",
-            sql=_clean(layout, queue, before, f"({kept_for_ever})\n    AND {bars_a_repeat}"),
         ),
     ]
 

@@ -6,9 +6,10 @@ from types import MappingProxyType
 
 from queue_doctor.backends.declaration import IdType
 from queue_doctor.backends.graphile import expressions as job
-from queue_doctor.backends.graphile import statements
+from queue_doctor.backends.graphile import recoveries, statements
 from queue_doctor.backends.graphile.expressions import NAMED_QUEUES, PAYLOADS
 from queue_doctor.backends.graphile.privileges import PRIVILEGES, policy_grants
+from queue_doctor.backends.job_change import JobChange
 from queue_doctor.backends.operator import (
     DELETION_BATCH,
     SAMPLE_JOBS,
@@ -24,6 +25,7 @@ from queue_doctor.db.sql import Row, bound, rows_as_json
 from queue_doctor.db.transaction import Transaction, for_update
 from queue_doctor.model.changes import Action, JobSelection, NewJob, Target
 from queue_doctor.model.errors import BadArgumentError, RefusedError
+from queue_doctor.model.recoveries import Recovery
 from queue_doctor.text import prose
 
 _LARGEST_PRIORITY = 32_767
@@ -95,6 +97,9 @@ class GraphileOperator(Operator):
     async def apply(self, transaction: Transaction, action: Action, queue: str, targets: Sequence[Target]) -> None:
         text = statements.change(self.layout, action, self.id_array(target.id for target in targets))
         require_all(len(await transaction.rows(f"{action} the jobs", text)), targets)
+
+    def change_for(self, queue: str, recovery: Recovery) -> JobChange:
+        return recoveries.change_for(self.layout, queue, recovery)
 
     async def plan_add(self, transaction: Transaction, queue: str, job: NewJob) -> Change:
         if (job.priority or 0) > _LARGEST_PRIORITY:

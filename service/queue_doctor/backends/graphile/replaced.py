@@ -1,5 +1,7 @@
 """Jobs whose job key is used repeatedly. Each use raises `revision` and sets `updated_at`, but not `created_at`."""
 
+from datetime import datetime
+
 from queue_doctor.backends.declaration import Phase
 from queue_doctor.backends.graphile import expressions as job
 from queue_doctor.backends.graphile import statements
@@ -97,16 +99,16 @@ def _parse(_question: Question, answers: Answers) -> Sections:
 REPLACED = Fact("the reused job keys", [DroppedWork], _ask, _parse)
 
 
-def failed_holders(holding: do.Holding) -> list[str]:
+def failed_holders(as_of: datetime) -> list[str]:
     """The conditions for the dead jobs that were discarding new ones."""
-    return [job.IS_DISCARDING, statements.died_before(literal(holding.as_of))]
+    return [job.IS_DISCARDING, statements.died_before(literal(as_of))]
 
 
-def put_off(run: do.RunPutOff) -> list[str]:
+def put_off(added_before: datetime) -> list[str]:
     """The conditions for the jobs that a debounce keeps ahead of the workers."""
     return [
         f"key IS NOT NULL AND revision > 0 AND attempts = 0 AND {job.IS_QUEUED}",
-        f"created_at < {literal(run.added_before)} AND updated_at > {literal(run.added_before)}",
+        f"created_at < {literal(added_before)} AND updated_at > {literal(added_before)}",
         "run_at > now() AND run_at < updated_at + least((updated_at - created_at) / 4, "
         f"interval '{_LONGEST_DEBOUNCE_SECONDS}s')",
     ]

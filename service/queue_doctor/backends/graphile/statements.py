@@ -29,7 +29,17 @@ def change(layout: SchemaLayout, action: Action, ids: str) -> str:
 
 def of_task(table: Callable[[str], str], task: str) -> str:
     """FROM and WHERE for the jobs of one task. Rows cannot be locked through the view."""
-    return f"{table(PAYLOADS)}\n  WHERE task_id = (SELECT id FROM {table(TASKS)} WHERE identifier = {task})"
+    return f"{table(PAYLOADS)}\n  WHERE {is_of_task(table, task)}"
+
+
+def is_of_task(table: Callable[[str], str], task: str) -> str:
+    return f"task_id = (SELECT id FROM {table(TASKS)} WHERE identifier = {task})"
+
+
+def change_some(layout: SchemaLayout, action: Action, which: str, limit: int | None = None) -> str:
+    """Does the action to the jobs that meet a condition, which is checked again once a job is locked."""
+    chosen = f"SELECT id FROM {layout.name_of(PAYLOADS)} AS job\n  WHERE {which}"
+    return change(layout, action, f"ARRAY(\n  {chosen}\n  ORDER BY id FOR UPDATE LIMIT {limit or 'ALL'})")
 
 
 def died_before(end: str) -> str:

@@ -33,6 +33,11 @@ class OneJob(ActionArguments):
     """The job's id."""
 
 
+class OneFailure(OneJob):
+    failed_before: Moment | None = None
+    """Only if it is failed, and failed before this time. Otherwise nothing is done, and `count` is 0."""
+
+
 class SeveralJobs(ActionArguments):
     job_ids: list[JobId] = Field(min_length=1, max_length=MOST_IDS)
     """From 1 to 100 ids."""
@@ -48,7 +53,7 @@ class ArchiveArguments(SeveralJobs):
 
 
 @action("Retry a job", Action.RETRY)
-async def retry_job(context: Context, arguments: OneJob) -> ActionResult:
+async def retry_job(context: Context, arguments: OneFailure) -> ActionResult:
     """Runs one failed job again, from the top. Fix the cause first, and check that the work is safe to repeat."""
     return await _on_one(context, arguments, Action.RETRY)
 
@@ -62,7 +67,7 @@ async def retry_jobs(context: Context, arguments: SeveralJobs) -> ActionResult:
 
 
 @action("Cancel a job", Action.CANCEL, is_destructive=True, is_idempotent=True)
-async def cancel_job(context: Context, arguments: OneJob) -> ActionResult:
+async def cancel_job(context: Context, arguments: OneFailure) -> ActionResult:
     """Keeps an unfinished job from running, and keeps its row. It cannot stop a handler that is already running.
     Call it with dryRun first."""
     return await _on_one(context, arguments, Action.CANCEL)
@@ -109,8 +114,11 @@ async def archive_jobs(context: Context, arguments: ArchiveArguments) -> ActionR
 
 
 async def _on_several(context: Context, arguments: ActionArguments, ids: Sequence[str], verb: Action) -> ActionResult:
+    end = arguments.failed_before if isinstance(arguments, OneFailure) else None
     async with acting(context, arguments, verb) as session:
-        return action_result(await JobRun(session).on_ids(ids), verb, _PAST[verb])
+        return action_result(
+            await JobRun(session).on_ids(ids, JobSelection("failed", end) if end else None), verb, _PAST[verb]
+        )
 
 
 async def _on_one(context: Context, arguments: OneJob, verb: Action) -> ActionResult:

@@ -5,17 +5,19 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, AwareDatetime, Field
 
+from queue_doctor.actions.narrowing import failed_ids
 from queue_doctor.actions.on_jobs import JobRun
 from queue_doctor.actions.result import ActionResult
 from queue_doctor.diagnosis.sources import Source
+from queue_doctor.model.callers import READ
 from queue_doctor.model.changes import Action, JobSelection, Target
-from queue_doctor.model.errors import RefusedError
+from queue_doctor.model.errors import ForbiddenError, RefusedError
 from queue_doctor.model.failures import ErrorClass, RawError
 from queue_doctor.model.queues import Queues
 from queue_doctor.model.snapshot import DEFAULT_WINDOW, Cause, Snapshot
 from queue_doctor.rules.retry_storm import retry_storm
 from queue_doctor.tools.actions.common import ActionArguments, acting, action_result, source_of
-from queue_doctor.tools.arguments import Name
+from queue_doctor.tools.arguments import Name, SliceArguments
 from queue_doctor.tools.tool import Context, action
 from queue_doctor.triage.classify import classify
 
@@ -29,11 +31,13 @@ _JUST_FINISHED = timedelta(seconds=10)
 _MADE_WORSE_BY_RETRIES = (ErrorClass.RATE_LIMIT, ErrorClass.AUTH, ErrorClass.MAIL_DEFERRED, ErrorClass.MAIL_REJECTED)
 
 
-class RetryAllArguments(ActionArguments):
+class RetryAllArguments(SliceArguments, ActionArguments):
     error_class: ErrorClass | None = None
     """Only jobs whose error is of this class, as failed_jobs shows it."""
     reason_filter: Name | None = None
     """Only jobs whose error contains this text, ignoring case."""
+    error_groups: list[Name] | None = Field(default=None, min_length=1, max_length=100)
+    """Only jobs whose error is in one of these groups, as a finding's step names them."""
     failed_from: Moment | None = None
     """Only jobs that failed at or after this time."""
     failed_before: Moment | None = None
@@ -47,6 +51,8 @@ class RetryAllArguments(ActionArguments):
 class CleanArguments(ActionArguments):
     status: Literal["completed", "failed"]
     """Which finished jobs to delete: `completed` or `failed`."""
+    finished_before: Moment | None = None
+    """Only jobs that finished before this time."""
 
 
 @action("Retry all failed jobs", Action.RETRY)
@@ -55,9 +61,9 @@ async def retry_all_failed(context: Context, arguments: RetryAllArguments) -> Ac
     ids that are safe to retry, and call this with dryRun first. It refuses while a rate-limit, auth or mail storm is
     still going, since retries would fail too and prolong it; use force only if the user says that the cause is gone."""
 
-    def is_wanted(target: Target) -> bool:
-        return arguments.error_class in (None, classify(target.error or RawError("")))
-
+    only = arguments.wanted_slice(hides_payloads=context.doctor.settings.payloads == "hidden")
+    if only and READ not in context.caller.permissions:
+        raise ForbiddenError(f'A slice shows what jobs hold, so it needs the permission "{READ}" too.')
     source = await source_of(context, arguments)
     async with acting(context, arguments, Action.RETRY, source) as session:
         if not arguments.force:
@@ -65,6 +71,13 @@ async def retry_all_failed(context: Context, arguments: RetryAllArguments) -> Ac
         # Ending at the start keeps out the jobs that are retried here and fail again.
         end = min(arguments.failed_before or session.now, session.now)
         selection = JobSelection("failed", end, arguments.failed_from, arguments.reason_filter)
+        groups = arguments.error_groups
+        ids = await failed_ids(source, arguments.queue, selection, groups, only) if groups or only else None
+
+        def is_wanted(target: Target) -> bool:
+            is_of_class = arguments.error_class in (None, classify(target.error or RawError("")))
+            return is_of_class and (ids is None or target.id in ids)
+
         return action_result(
             await JobRun(session, wanted=is_wanted).on_selection(selection, arguments.limit), "retry", "Retried"
         )
@@ -75,7 +88,8 @@ async def clean_queue(context: Context, arguments: CleanArguments) -> ActionResu
     """Deletes all of a queue's completed or failed jobs for good, with their errors, except those that finished in
     the last 10 seconds. Call it with dryRun first."""
     async with acting(context, arguments, Action.CLEAN) as session:
-        selection = JobSelection(arguments.status, session.now - _JUST_FINISHED)
+        end = min(arguments.finished_before or session.now, session.now - _JUST_FINISHED)
+        selection = JobSelection(arguments.status, end)
         return action_result(await JobRun(session).on_selection(selection), "delete", "Deleted")
 
 
