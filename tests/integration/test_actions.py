@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import pytest
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from queue_doctor.actions import on_jobs
+from queue_doctor.actions import on_jobs, on_recovery
 from queue_doctor.backends.bullmq import BullMq
 from queue_doctor.backends.cortex import Cortex
 from queue_doctor.backends.queen import Queen
@@ -47,6 +47,8 @@ SEND = f"""if (globalThis.smtpIsDown && job.data.n < 3) throw new Error('{PASSIN
 
 def arguments_for(tool, queue, job_id):
     values = {"queue": queue, "jobId": job_id, "jobIds": [job_id], "status": "failed", "schedulerId": ""}
+    values |= dict.fromkeys(("failedBefore", "addedBefore", "sentBefore", "asOf", "since"), "2020-01-01T00:00:00Z")
+    values |= {"holderState": "cached", "state": "failed", "parentIds": [job_id]}
     return {name: values[name] for name in tool.wire_form["inputSchema"]["required"]}
 
 
@@ -158,7 +160,12 @@ def test_every_action_against_every_kind_of_token(lab, failed, tmp_path):
                 arguments = {**arguments_for(tool, "mail", failed[0]), "dryRun": is_allowed}
                 answer = running.client.post(f"/api/v1/tools/{tool.name}", json=arguments, headers=headers)
                 if is_allowed:
-                    assert answer.is_success or answer.json()["code"] in ("refused", "unsupported", "not-found")
+                    assert answer.is_success or answer.json()["code"] in (
+                        "refused",
+                        "unsupported",
+                        "not-found",
+                        "bad-argument",
+                    )
                     assert "There is no queue" not in answer.text
                     continue
                 assert answer.status_code == {"sql": 401, "": 401, "elsewhere": 404}.get(name, 403), (name, tool.name)
@@ -351,7 +358,7 @@ def test_each_database_is_changed_through_its_own_write_url_or_not_at_all(lab, f
             add("billing.bullmq", 'writeUrlEnv = "OWN"', write_database_url=own)
         assert [add(source, 'writeUrlEnv = "OWN"') for source in ("pgboss", "billing.bullmq")] == [1, 1]
         assert add("billing.bullmq", write_database_url=own) == 1
-        assert (lab.count("mail", "created"), len(other.sql("SELECT FROM bullmq.job"))) == (1, 3)
+        assert (lab.count("mail", "created"), other.sql("SELECT FROM bullmq.job")) == (1, 3)
 
 
 def test_two_equal_calls_at_once_are_two_writes_and_outlive_their_caller(lab, failed):
@@ -453,6 +460,48 @@ def test_a_flow_is_previewed_whole_and_is_not_changed_from_outside_a_scope(lab):
     with pytest.raises(ForbiddenError):
         call_tool(lab.environment(), "obliterate_queue", {"queue": "steps", "force": True}, scoped)
     assert lab.contents() == before
+
+
+def test_a_recovery_keeps_to_its_scope_its_arguments_and_its_size(lab, monkeypatch, tmp_path):
+    bull = bullmq.install(lab, None, "bullmq")
+    children = [{"name": "step", "queueName": "steps", "opts": {"jobId": job_id}} for job_id in "abcd"]
+    bull.add_flow({"name": "whole", "queueName": "orders", "children": children})
+    bull.work("steps", 4, "throw new Error('boom')")
+    bull.add("busy")
+    bull.take("busy")
+    lab.allow_writes("bullmq", BullMq())
+    environment, later = lab.environment(audit_log=tmp_path / "audit"), "2999-01-01T00:00:00Z"
+    assert lab.act("release_jobs", queue="busy", stuckAt=later)["count"] == 0
+    with pytest.raises(BadArgumentError, match="Leave out takenBefore"):
+        lab.act("release_jobs", queue="busy", takenBefore=later)
+    with pytest.raises(UnsupportedError, match="no such action"):
+        lab.act("redrive_dead_letters", queue="busy")
+
+    def retry(caller=OPERATOR):
+        return call_tool(environment, "retry_children", {"queue": "orders", "failedBefore": later}, caller)
+
+    with pytest.raises(ForbiddenError, match="may not touch"):
+        retry(Caller("orders", PERMISSIONS, QueuePatterns(("orders",))))
+    monkeypatch.setattr(on_recovery, "MOST_ROWS", 3)
+    monkeypatch.setattr(on_jobs, "BATCH", 2)
+    assert [(each["count"], each["complete"]) for each in (retry(), retry())] == [(3, False), (1, True)]
+    intents = [line for line in lines_of(tmp_path / "audit") if line["event"] == "intent"]
+    assert [(line["queue"], line["count"]) for line in intents] == [("steps", 2), ("steps", 1), ("steps", 1)]
+
+
+def test_a_retry_keeps_to_a_slice_and_to_an_error_that_has_no_phrase(lab):
+    boss = lab.start()
+    boss.complete_jobs("mail", 12)
+    lab.sql("UPDATE pgboss.queue SET retry_limit = 0")
+    ids = boss.fail_jobs("mail", 32, "new Error(n < 30 ? `no ${n}` : 'other')")
+    lab.sql("UPDATE pgboss.job SET data = jsonb_build_object('shop', id <> ALL (%s::uuid[]))", ids[2:])
+    lab.allow_writes()
+    [storm] = findings(lab.act("diagnose"), "retry-storm")
+    arguments = storm["recovery"][-1]["tool"]["arguments"] | {"limit": 50}
+    assert {"errorGroups", "sliceBy"} <= arguments.keys()
+    with pytest.raises(ForbiddenError, match='"read" too'):
+        call_tool(lab.environment(), "retry_all_failed", arguments, Caller("blind", ("retry-all",)))
+    assert sorted(lab.act("retry_all_failed", **arguments)["succeeded"]) == sorted(ids[2:30])
 
 
 def test_a_storm_is_not_retried_through_its_dead_letter_queue(lab):

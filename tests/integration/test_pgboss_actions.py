@@ -12,6 +12,7 @@ import pytest
 from queue_doctor.actions import on_jobs
 from queue_doctor.backends.pgboss import obliterate
 from queue_doctor.model.errors import NotFoundError, RefusedError, UnsupportedError
+from tests.support.acting import rehearsed
 from tests.support.lab import LATEST, SUPPORTED, eventually
 from tests.support.servers import fresh_lab
 
@@ -358,3 +359,43 @@ def test_the_calls_that_findings_name_work_as_given(each_lab):
     assert {"retry_all_failed", "remove_job_scheduler"} <= {call["name"] for call in calls}
     for call in calls:
         assert each_lab.act(call["name"], **call["arguments"])["count"] > 0, call
+    boss.schedule("sync", "1 3 * * *")
+    [late] = [call for call in calls if call["name"] == "remove_job_scheduler"]
+    with pytest.raises(RefusedError, match="another timetable"):
+        each_lab.act(late["name"], **late["arguments"])
+
+
+def test_released_jobs_and_their_letters_are_as_the_printed_script_leaves_them(each_lab):
+    lab, boss = each_lab, each_lab.start()
+    for queue in ("script", "action"):
+        boss.createQueue(f"{queue}-letters", {"retryLimit": 7, "expireInSeconds": 70})
+        boss.createQueue(queue, {"policy": "stately", "deadLetter": f"{queue}-letters", "retryDelay": 7200})
+        options = {"crowded": {"retryDelay": 0}, "delayed": {}, "last": {"retryLimit": 0, "priority": 3}}
+        options["backed-off"] = {"retryBackoff": True, "retryDelayMax": 7200, "retryDelay": 7200}
+        for key, own in options.items():
+            boss.send(queue, {"key": key}, {"singletonKey": key, **own})
+        assert len(boss.fetch(queue, {"batchSize": 4})) == 4
+        rival = boss.send(queue, {"key": "rival"}, {"singletonKey": "crowded", "startAfter": 86_400})
+        lab.sql("UPDATE pgboss.job SET state = 'retry' WHERE id = %s", rival)
+        lab.backdate(queue, "2 hours")
+    lab.allow_writes()
+
+    def step_for(queue):
+        [stuck] = lab.act("diagnose", queue=queue, rule="stuck-jobs")["findings"]
+        return next(step for step in stuck["recovery"] if "code" in step)
+
+    def rows(queue):
+        text = """
+            SELECT jsonb_object_agg(key, CASE
+                WHEN value = 'null' THEN value
+                WHEN key ~ '(_on|_until|_after)$'
+                THEN to_jsonb(round(extract(epoch FROM (value#>>'{}')::timestamptz - now()) / 3600))
+                WHEN key ~ '^(source_(root_)?)?id$' THEN 'true' ELSE replace(value::text, %s, '')::jsonb END) AS job
+            FROM pgboss.job, jsonb_each(to_jsonb(job)) WHERE starts_with(name, %s) GROUP BY name, id, data
+            ORDER BY name, data"""
+        return lab.sql(text, queue, queue)
+
+    call = step_for("action")["tool"]
+    lab.run_script(step_for("script")["code"])
+    assert [rehearsed(lab, call["name"], **call["arguments"])["count"] for _ in range(2)] == [4, 0]
+    assert (rows("action"), lab.count("action-letters", "created")) == (rows("script"), 2)

@@ -18,7 +18,7 @@ def test_a_dead_workers_key_is_freed_under_each_policy(each_lab):
     behind = {"singleton": 3, "stately": 1, "exclusive": 0}
     behind |= {} if each_lab.version.startswith("11") else {"key_strict_fifo": 2}
     scenes = {policy: orphan(each_lab, boss, policy, policy, count) for policy, count in behind.items()}
-    found = report_of(each_lab)
+    found = each_lab.call("diagnose", {"limit": 20})["findings"]
     chain = [("maintenance-stalled",), ("stuck-jobs", "maintenance-stalled")]
     chain += [("blocked-key", "stuck-jobs"), ("queue-not-draining", "blocked-key")]
     for policy, (holder, ids) in scenes.items():

@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import subprocess
 import time
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 import psycopg
@@ -12,12 +16,14 @@ from psycopg.rows import dict_row
 
 from queue_doctor.backends.grants import grants_sql
 from queue_doctor.backends.pgboss import PgBoss
+from queue_doctor.demo.programs import cache_path
 from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.model.callers import PERMISSIONS, Caller
 from queue_doctor.settings.load import load_settings
 from queue_doctor.tools import find_tool
 from queue_doctor.tools.tool import Context
 from tests.support.node_process import NodeProcess
+from tests.support.steps import TABLES, Steps
 
 SUPPORTED = ("11.1.2", "12.27.0", "12.40.0")
 LATEST = SUPPORTED[-1]
@@ -89,6 +95,8 @@ class Lab(ExitStack):
         self._write_settings = {}
         self.settings = {}
         """Those without which the installed system would not be found."""
+        self._steps = self._granted = None
+        self._started = version
 
     @property
     def admin_uri(self):
@@ -109,7 +117,7 @@ class Lab(ExitStack):
             "max": 4,
             **options,
         }
-        boss = Boss(process)
+        boss, self._started = Boss(process), version or self.version
         boss.js(f"boss = new PgBoss({json.dumps(config)}); boss.on('error', () => {{}}); await boss.start()")
         if version is None or version in SUPPORTED:
             self.grant(schema.strip('"') if schema.startswith('"') else schema.lower())
@@ -118,6 +126,14 @@ class Lab(ExitStack):
     def grant(self, schema, backend=None, *, with_stats=False):
         self.sql(grants_sql(self.role, [(schema, backend or PgBoss())], with_stats=with_stats))
         self.set_password()
+        self._granted = schema, backend or PgBoss()
+
+    def follow_by_actions(self):
+        """From here on a diagnosis names each step's action, and `follow` holds it to the step."""
+        schema, backend = self._granted
+        if backend.operator and backend.name in TABLES and not self._started.startswith("10."):
+            self._steps = Steps(self, schema, backend)
+            self.write_as(f"{self.role}_writer")
 
     def allow_writes(self, schema="pgboss", backend=None):
         """From here on, tools are called with writes on, as the role that `grants --write` makes."""
@@ -178,7 +194,8 @@ class Lab(ExitStack):
         return variables(**{"database_url": self.url, **self.settings, **self._write_settings, **settings})
 
     def call(self, name, arguments=None, **settings):
-        return call_tool(self.environment(**settings), name, arguments)
+        caller = Caller("operator", PERMISSIONS) if self._steps and name == "diagnose" else None
+        return call_tool(self.environment(**settings), name, arguments, caller)
 
     def diagnose(self, **settings):
         return self.call("diagnose", **settings)
@@ -191,13 +208,23 @@ class Lab(ExitStack):
         self.verified_rows = self.connect(self.url).execute(report["findings"][0]["verify"]).fetchall()
         return report["findings"][0]
 
-    def follow(self, finding, boss):
+    def follow(self, finding, _process=None):
         """Runs every command of a finding's recovery, as pasted."""
         for step in finding["recovery"]:
-            if "sql" in step:
-                self.sql(step["sql"])
-            if "code" in step:
-                boss.js(step["code"]["text"])
+            if "sql" in step or "code" in step:
+                paste = partial(self.sql, step["sql"]) if "sql" in step else partial(self.run_script, step["code"])
+                self._steps.follow(step, paste) if self._steps else paste()
+
+    def run_script(self, code):
+        """As its first line says: saved to a file, in an application that has the pg-boss which was last started."""
+        with TemporaryDirectory() as name:
+            (library := Path(name, "node_modules", "pg-boss")).parent.mkdir()
+            library.symlink_to(self.node.directory / "node_modules" / f"pg-boss-{self._started}")
+            Path(name, "fix.mjs").write_text(code["text"])
+            environment = {"DATABASE_URL": self.admin_uri, "NODE_COMPILE_CACHE": str(cache_path("node-compiled"))}
+            command = [self.node.bin_directory / "node", "fix.mjs"]
+            done = subprocess.run(command, cwd=name, env=environment, capture_output=True, text=True, timeout=60)
+        assert done.returncode == 0, done.stderr
 
 
 def gaps(report):

@@ -201,6 +201,22 @@ def _leadership(layout: SchemaLayout, is_elixir: bool) -> str | None:
     )
 
 
+def _signal(verb: str, queue: str, prefix: str, is_elixir: bool) -> Code:
+    if is_elixir:
+        name = json.dumps(queue, ensure_ascii=not queue.isprintable())
+        # Elixir would run what follows #{ in a string.
+        call = f"Oban.{verb}_queue(queue: {name})".replace("#", "\\#")
+        return Code(language="elixir", text=f"# Run on any live node, in its remote shell: bin/APP remote\n{call}")
+    text = (
+        "# Save as fix.py, and run with your application's Python: DATABASE_URL=postgres://... python fix.py\n"
+        "import asyncio, os\nfrom oban import Oban\n\nasync def main():\n"
+        '    async with await Oban.create_pool(os.environ["DATABASE_URL"], min_size=1) as pool:\n'
+        f"        await Oban(pool=pool, prefix={prefix!r}).{verb}_queue({queue!r})\n\n"
+        "asyncio.run(main())"
+    )
+    return Code(language="python", text=text)
+
+
 def _commands(is_elixir: bool, installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
     layout, system = installed.layout, installed.system
     jobs = f"{layout.name_of(_JOBS)} AS job"
@@ -208,12 +224,7 @@ def _commands(is_elixir: bool, installed: Installed, remedy: do.Remedy) -> Seque
     match remedy:
         case do.PauseQueue(queue) | do.ResumeQueue(queue):
             verb = "pause" if isinstance(remedy, do.PauseQueue) else "resume"
-            # Elixir would run what follows #{ in a string.
-            name = json.dumps(queue, ensure_ascii=not queue.isprintable())
-            code = Code(language="python", text=f"await oban.{verb}_queue({name})")
-            if is_elixir:
-                name = name.replace("#", "\\#")
-                code = Code(language="elixir", text=f"Oban.{verb}_queue(queue: {name})")
+            code = _signal(verb, queue, layout.schema.name, is_elixir)
             return [Command(code=code, avoid=("Do not restart the workers meanwhile: that ends a pause.",))]
         case do.RetryFailed():
             # As retry_job does it. In Python it also gives up the job's uniqueness, which another may have by now.

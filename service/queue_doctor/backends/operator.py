@@ -16,6 +16,7 @@ from queue_doctor.db.transaction import Transaction
 from queue_doctor.model.changes import Action, JobRef, JobSelection, NewJob, Target
 from queue_doctor.model.errors import WriteError
 from queue_doctor.model.recoveries import RECOVERIES, Recovery
+from queue_doctor.model.remedies import Unschedule
 from queue_doctor.text.identifiers import digest_in
 
 SAMPLE_JOBS = 5
@@ -145,7 +146,8 @@ class Operator:
     async def plan_pause(self, transaction: Transaction, queue: str, *, paused: bool) -> Change:
         raise NotImplementedError
 
-    async def plan_unschedule(self, transaction: Transaction, queue: str, scheduler_id: str) -> Change:
+    async def plan_unschedule(self, transaction: Transaction, removal: Unschedule) -> Change:
+        """Given one key."""
         raise NotImplementedError
 
     async def plan_obliterate(self, transaction: Transaction, queue: str, *, force: bool) -> Change:

@@ -37,8 +37,10 @@ def call_for(remedy: do.Remedy) -> ToolCall | None:
             name = "retry_job" if isinstance(remedy, do.FreeKey) else "cancel_job"
             same_failure = {"failedBefore": (held.held_since + _ROUNDING).isoformat()} if held.held_since else {}
             return ToolCall(name=name, arguments={"queue": held.queue, "jobId": held.holder_id, **same_failure})
-        case do.Unschedule(queue, [key]):
-            return ToolCall(name="remove_job_scheduler", arguments={"queue": queue, "schedulerId": key})
+        case do.Unschedule(queue, [key], kept, expression):
+            guards: dict[str, JsonValue] = {"keptIds": [*kept]} if kept else {}
+            guards |= {} if expression is None else {"ifCron": expression}
+            return ToolCall(name="remove_job_scheduler", arguments={"queue": queue, "schedulerId": key, **guards})
     return None
 
 

@@ -78,10 +78,8 @@ class FreeKey(_OnKey):
 class SkipHolder(_OnKey):
     action = Action.SKIP_HOLDER
 
-    missed_heartbeat: bool = False
-    """On pg-boss, a running holder must have missed a heartbeat, and need not be past its expiry."""
-    of_dead_process: bool = False
-    """On pg-boss, a running holder's process must be on record as dead, and it need not be past its expiry."""
+    of_dead_processes: bool = False
+    """On pg-boss, a running holder need not be overdue if its process is on record as dead."""
 
 
 class ParkJobs(Recovery):

@@ -118,7 +118,7 @@ def _write_conflicts(settings: Settings) -> Iterator[str]:
     variable, name = f"{PREFIX}WRITE_DATABASE_URL", settings.database_of_write_variable
     if not settings.write_database_url:
         if not settings.can_write:
-            yield f"{PREFIX}ALLOW_WRITES is set, so {variable} must be too, or a database's writeUrl in the config file."
+            yield f"{PREFIX}ALLOW_WRITES is set, so {variable} must be too, or a writeUrl in the config file."
     elif name is None:
         yield f"{variable} could be for any of several databases. Unset it, and give its database a writeUrlEnv."
     elif name in settings.config.databases and settings.config.databases[name].write_url:

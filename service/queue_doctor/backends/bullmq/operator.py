@@ -15,8 +15,9 @@ from queue_doctor.db.catalog import Schema
 from queue_doctor.db.sql import Row, bound
 from queue_doctor.db.transaction import Transaction, for_update
 from queue_doctor.model.changes import Action, JobRef, JobSelection, NewJob, Target
-from queue_doctor.model.errors import ContentionError, NotFoundError
+from queue_doctor.model.errors import BadArgumentError, ContentionError, NotFoundError
 from queue_doctor.model.recoveries import Recovery
+from queue_doctor.model.remedies import Unschedule
 from queue_doctor.text import prose
 
 _OWN_ID = (
@@ -133,7 +134,10 @@ class BullMqOperator(Operator):
 
         return Change(count, carry_out)
 
-    async def plan_unschedule(self, transaction: Transaction, queue: str, scheduler_id: str) -> Change:
+    async def plan_unschedule(self, transaction: Transaction, removal: Unschedule) -> Change:
+        if removal.in_favour_of or removal.expression is not None:
+            raise BadArgumentError("Leave out ifCron and keptIds: they are for pg-boss.")
+        queue, [scheduler_id] = removal.queue, removal.keys
         layout, lock = self.layout, for_update(transaction)
         in_queue = f"FROM {layout.table('scheduler')} WHERE queue = {bound(queue)}"
         [scheduler_id] = await unmasked(transaction, "scheduler_id", in_queue, [scheduler_id])

@@ -125,7 +125,8 @@ def _forget_children(layout: SchemaLayout, queue: str, parent_ids: Sequence[str]
     """BullMQ's own function for this needs the child's row. Nothing says when a row went, so the parents are named."""
     jobs, links = layout.name_of("job"), layout.name_of("job_dependency")
     named = f"queue = {queue} AND {_has_id(parent_ids)}"
-    is_lost = f"parent_queue = {queue} AND status = 'pending'\n    AND {job.is_gone(layout.name_of, 'child_queue', 'child_id')}"
+    is_gone = job.is_gone(layout.name_of, "child_queue", "child_id")
+    is_lost = f"parent_queue = {queue} AND status = 'pending'\n    AND {is_gone}"
     return JobChange(
         _jobs(layout),
         f"{named} AND EXISTS (SELECT FROM {links} WHERE parent_id = job.id AND {is_lost})",

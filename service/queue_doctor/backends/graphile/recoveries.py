@@ -124,7 +124,8 @@ def _unlock(layout: SchemaLayout, chosen: str, taken_before: datetime, changes: 
 def _unlock_workers(layout: SchemaLayout, task: str, taken_before: datetime) -> JobChange:
     jobs = _jobs(layout)
     where = (
-        f"locked_by IN (\n  SELECT locked_by FROM {layout.name_of('jobs')} WHERE locked_at IS NOT NULL GROUP BY locked_by\n"
+        "locked_by IN (\n"
+        f"  SELECT locked_by FROM {layout.name_of('jobs')} WHERE locked_at IS NOT NULL GROUP BY locked_by\n"
         f"  HAVING bool_and(task_identifier = {literal(task)} AND locked_at < {literal(taken_before)}))"
     )
     return JobChange(

@@ -4,8 +4,11 @@ pg-boss copies a failed job there and keeps the original, so one piece of work h
 therefore retries the original: a new job could run beside it, and would lose its place in a flow or behind a key.
 """
 
+from collections.abc import Sequence
 from datetime import datetime
 
+from queue_doctor.backends.declaration import IdType
+from queue_doctor.backends.job_change import JobChange, has_id
 from queue_doctor.backends.pgboss import expressions as job
 from queue_doctor.backends.pgboss import statements
 from queue_doctor.backends.pgboss.layout import Layout
@@ -15,12 +18,10 @@ from queue_doctor.model.backlog import DeadLetterBox, DeadLetters
 from queue_doctor.model.changes import Action
 from queue_doctor.model.failures import RawError
 from queue_doctor.model.queues import JobCounts, Queues
-from queue_doctor.model.report import Command
 from queue_doctor.model.snapshot import Sections
 
 _SAMPLE_IDS = 3
 _IS_ITS_ORIGINAL = "(job.name, job.id) = (letter.source_name, letter.source_id)"
-_NOT_REDRIVE = "Do not call boss.redrive(): it also sends back letters whose jobs have since run, or been retried."
 
 
 def _ask(question: Question) -> Ask | None:
@@ -79,51 +80,81 @@ def _parse(_question: Question, answers: Answers) -> Sections:
 DEAD_LETTERS = Fact("the dead letters", [DeadLetters], _ask, _parse, after=[Queues, JobCounts])
 
 
-def send_back(layout: Layout, queue: str, as_of: datetime) -> Command:
-    jobs = layout.name_of("job")
-    letters = f"SELECT source_name, source_id FROM {jobs} AS letter WHERE {_waits(queue, as_of)} FOR UPDATE"
-    # IS TRUE has the letters hashed once. As a join, this goes quadratic on statistics from before a storm.
-    retry = statements.retry_some(layout, f"((job.name, job.id) IN (\n  {letters})) IS TRUE", limit=1)
-    return Command(
-        step="Send one back as a trial: this retries its failed original, and removes the letter. If it succeeds, "
-        "raise the LIMIT and repeat until none is left.",
-        sql=_then_remove_letters(layout, queue, retry),
-        avoid=(_NOT_REDRIVE,),
+def send_back(layout: Layout, queue: str, added_before: datetime | None, limit: int | None) -> JobChange:
+    letters = (
+        f"SELECT source_name, source_id FROM {layout.name_of('job')} AS letter WHERE {_waits(queue, added_before)}"
+    )
+
+    def has_letter(lock: str) -> str:
+        # IS TRUE has the letters hashed once. As a join, this goes quadratic on statistics from before a storm.
+        return f"((job.name, job.id) IN (\n  {letters}{lock})) IS TRUE"
+
+    return JobChange(
+        statements.changed_jobs(layout),
+        f"{has_letter('')} AND {statements.allowed(layout, Action.RETRY)}",
+        lambda also: _then_remove_letters(
+            layout, queue, statements.retry_some(layout, has_letter(" FOR UPDATE") + also, limit)
+        ),
+        order=f"name, {statements.SLOT}, completed_on",
+        limit=limit,
+        slot=statements.SLOT,
     )
 
 
-def send_as_new(layout: Layout, queue: str, letter_id: str) -> Command:
+def send_as_new(layout: Layout, queue: str, letter_ids: Sequence[str]) -> JobChange:
     """The job gets its original's id, so two letters of one job make one, and an original that exists is left alone."""
     jobs = layout.name_of("job")
     own = ["data", "priority", "singleton_key", "group_id", "group_tier"]
     copied = ", ".join(column for column in own if layout.schema.has("job", column))
     inherited = f"retry_limit, {statements.INHERITED}{', heartbeat_seconds' if layout.has_heartbeats else ''}"
-    insert = (
-        f"INSERT INTO {jobs} (id, name, keep_until, {copied},\n  {inherited})\n"
-        f"SELECT source_id, name, now() + retention_seconds * interval '1s', {copied},\n  {inherited}\n"
-        f"FROM {layout.name_of('queue')} JOIN (\n"
-        f"  SELECT source_name, source_id, {copied} FROM {jobs} AS letter\n"
-        f"  WHERE name = {literal(queue)} AND state < 'active' AND id IN ({literal(letter_id)})\n"
-        "  FOR UPDATE) AS letter ON name = source_name\n"
-        "ON CONFLICT DO NOTHING"
+    these = f"{_waits(queue, None)} AND {has_id(IdType.UUID, letter_ids)}"
+
+    # What ON CONFLICT would find, so that a dry run can foretell it.
+    has_rival = (
+        f"EXISTS (SELECT FROM {jobs} AS rival WHERE name = job.source_name\n"
+        "  AND (policy IN ('short', 'stately') AND state = 'created' OR policy = 'exclusive' AND state <= 'active')\n"
+        "  AND coalesce(singleton_key, '') = coalesce(job.singleton_key, ''))"
     )
-    return Command(sql=_then_remove_letters(layout, queue, insert), avoid=(_NOT_REDRIVE,))
+
+    def insert(also: str) -> str:
+        return (
+            f"INSERT INTO {jobs} (id, name, keep_until, {copied},\n  {inherited})\n"
+            f"SELECT source_id, name, now() + retention_seconds * interval '1s', {copied},\n  {inherited}\n"
+            f"FROM {layout.name_of('queue')} JOIN (\n"
+            f"  SELECT source_name, source_id, {copied} FROM {jobs} AS letter\n"
+            f"  WHERE {these}{also}\n  FOR UPDATE) AS letter ON name = source_name\n"
+            "ON CONFLICT DO NOTHING"
+        )
+
+    return JobChange(
+        statements.changed_jobs(layout, "letter"),
+        f"{these} AND source_name IN (SELECT name FROM {layout.name_of('queue')})\n"
+        f"AND {_original(layout, 'true')} IS NULL AND NOT {has_rival}",
+        lambda also: _then_remove_letters(layout, queue, insert(also)),
+        also_changes="ARRAY[source_name, source_id::text]",
+    )
 
 
-def clear(layout: Layout, queue: str, as_of: datetime) -> Command:
+def clear(layout: Layout, queue: str, added_before: datetime) -> JobChange:
     """An original that is waiting or running gets a new letter if it fails again."""
-    which = (
-        f"{_waits(queue, as_of)}\nAND (SELECT state <> 'failed' FROM {layout.name_of('job')} AS original\n"
+    where = f"{_waits(queue, added_before)}\nAND " + _original(layout, "state <> 'failed'")
+    letters = statements.changed_jobs(layout, "letter")
+    return JobChange(letters, where, lambda also: statements.change(layout, Action.REMOVE, where + also))
+
+
+def _original(layout: Layout, value: str) -> str:
+    return (
+        f"(SELECT {value} FROM {layout.name_of('job')} AS original\n"
         "  WHERE (name, id) = (job.source_name, job.source_id))"
     )
-    return Command(sql=f"{statements.change(layout, Action.REMOVE, which)};")
 
 
-def _waits(queue: str, as_of: datetime) -> str:
-    return f"name = {literal(queue)} AND state < 'active' AND created_on <= {literal(as_of)}"
+def _waits(queue: str, added_before: datetime | None) -> str:
+    is_old = f" AND created_on <= {literal(added_before)}" if added_before else ""
+    return f"name = {literal(queue)} AND state < 'active'{is_old}"
 
 
 def _then_remove_letters(layout: Layout, queue: str, send: str) -> str:
     """One statement, so that a letter goes only if its job was sent."""
     which = f"name = {literal(queue)} AND state < 'active' AND (source_name, source_id) IN (TABLE sent)"
-    return f"WITH sent AS ({send} RETURNING name, id)\n{statements.change(layout, Action.REMOVE, which)};"
+    return f"WITH sent AS ({send} RETURNING name, id)\n{statements.change(layout, Action.REMOVE, which)}"

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from types import MappingProxyType
 
 from queue_doctor.backends.declaration import IdType
+from queue_doctor.backends.job_change import JobChange
 from queue_doctor.backends.operator import Change, Operator, Progress, is_selected, require_all, unmasked
 from queue_doctor.backends.pgboss import expressions as job
-from queue_doctor.backends.pgboss import obliterate, statements
+from queue_doctor.backends.pgboss import obliterate, recoveries, statements
 from queue_doctor.backends.pgboss.layout import INTERNAL_PREFIX, Layout
 from queue_doctor.backends.pgboss.privileges import PRIVILEGES
 from queue_doctor.db.catalog import Schema
@@ -16,6 +17,8 @@ from queue_doctor.db.transaction import Transaction, for_update
 from queue_doctor.model.changes import Action, JobSelection, NewJob, Target
 from queue_doctor.model.errors import NotFoundError, RefusedError
 from queue_doctor.model.failures import RawError
+from queue_doctor.model.recoveries import Recovery
+from queue_doctor.model.remedies import Unschedule
 from queue_doctor.text import prose
 
 # The states in which a job without a key keeps another out.
@@ -42,6 +45,10 @@ class PgBossOperator(Operator):
     def why_not(self, action: Action) -> str | None:
         if action is Action.PAUSE and not self.layout.can_pause:
             return "This version cannot pause a queue. Stop its workers instead, or upgrade to pg-boss 12.40."
+        if action in (Action.REDRIVE_DEAD_LETTERS, Action.CLEAR_DEAD_LETTERS) and not self.layout.links_dead_letters:
+            return "In this version a dead letter does not name its job. Retry the failed originals in their own queue."
+        if action is Action.RETRY_CHILDREN and not self.layout.has_flows:
+            return "This version has no flows."
         return super().why_not(action)
 
     async def selected(self, transaction: Transaction, queue: str, selection: JobSelection) -> tuple[str, str]:
@@ -110,6 +117,9 @@ class PgBossOperator(Operator):
         if action is Action.PROMOTE:
             await self._wake_workers(transaction, queue)
 
+    def change_for(self, queue: str, recovery: Recovery) -> JobChange:
+        return recoveries.change_for(self.layout, queue, recovery)
+
     async def plan_add(self, transaction: Transaction, queue: str, job: NewJob) -> Change:
         layout, policy = self.layout, (await self._settings(transaction, queue))["policy"]
         if policy == "key_strict_fifo":
@@ -158,7 +168,8 @@ class PgBossOperator(Operator):
             erases={"pausedAt": paused_on} if paused_on and not paused else {},
         )
 
-    async def plan_unschedule(self, transaction: Transaction, queue: str, scheduler_id: str) -> Change:
+    async def plan_unschedule(self, transaction: Transaction, removal: Unschedule) -> Change:
+        queue, [scheduler_id] = removal.queue, removal.keys
         table, in_queue = self.layout.table("schedule"), f"name = {bound(queue)}"
         [key] = await unmasked(transaction, "key", f"FROM {table} WHERE {in_queue}", [scheduler_id])
         which = f"{in_queue} AND key = {bound(key)}"
@@ -167,6 +178,10 @@ class PgBossOperator(Operator):
             rows := await transaction.rows("the schedule", f"SELECT key, cron, timezone FROM {table} WHERE {which}")
         ):
             raise missing
+
+        which = " AND ".join([which, *statements.is_still_spare(self.layout, removal)])
+        if not await transaction.rows("the schedule", f"SELECT true FROM {table} WHERE {which}"):
+            raise RefusedError("It has another timetable by now, or one that was to be kept is gone. Diagnose again.")
 
         async def carry_out(transaction: Transaction) -> Progress:
             if not await transaction.rows(

@@ -1,30 +1,31 @@
-"""Recovery commands. Each re-checks the job's state, so pasting one late or twice does no extra harm."""
+"""The steps of a recovery, and the proofs of findings."""
 
-import json
 from collections.abc import Sequence
 from datetime import datetime
 
-from queue_doctor.backends.pgboss import dead_letters, orphans, schedules, statements, unwedge
+from queue_doctor.backends.job_change import step_for
 from queue_doctor.backends.pgboss import expressions as job
+from queue_doctor.backends.pgboss import statements, unwedge
 from queue_doctor.backends.pgboss.expected_schema import repairs
 from queue_doctor.backends.pgboss.layout import FIRINGS_QUEUE, Layout
+from queue_doctor.backends.pgboss.recoveries import HOLDER_STATES, KEEP_LONGER, change_for, guarded
+from queue_doctor.backends.pgboss.scripts import js, run_sql, script
 from queue_doctor.backends.reader.error_groups import has_error
 from queue_doctor.backends.reader.fact import Installed, seconds_between
 from queue_doctor.backends.reader.pasted import of_slice
 from queue_doctor.db.sql import as_shown, is_one_of, literal
+from queue_doctor.model import recoveries as to
 from queue_doctor.model import remedies as do
 from queue_doctor.model.changes import Action
 from queue_doctor.model.keys import HeldKey, Holder
 from queue_doctor.model.maintenance import Maintenance
 from queue_doctor.model.queues import ActiveJobs
 from queue_doctor.model.remedies import Proof, Topic
-from queue_doctor.model.report import Code, Command
+from queue_doctor.model.report import Command
 
 _NOT_BY_HAND = "Do not set a stuck job's state by hand: that skips retries and the dead-letter queue."
-_HOLDER_STATES = {Holder.RUNNING: "active", Holder.FAILED: "failed", Holder.PARKED: "retry"}
+_NOT_REDRIVE = "Do not call boss.redrive(): it also sends back letters whose jobs have since run, or been retried."
 _IS_UNUSED = "queue_doctor.is_unused"
-DELETE_BATCH = 10_000
-KEEP_LONGER = "keep_until = greatest(keep_until, greatest(start_after, now()) + interval '14 days')"
 LEVERS = {
     do.Lever.SLOTS: "Call work() in more processes, or from version 12 raise its localConcurrency, "
     "if what the jobs call has room.",
@@ -48,7 +49,7 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
 
 
 def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Command | None:
-    jobs, found = layout.name_of("job"), installed.found
+    found = installed.found
     match remedy:
         case do.PauseQueue(queue) if layout.can_pause:
             return _sql(statements.set_paused(layout, literal(queue), paused=True))
@@ -58,9 +59,9 @@ def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Com
                 statements.notification(layout, literal(queue)),
             )
         case do.AddBackoff(queue, delay):
-            return javascript(f"await boss.updateQueue({js(queue)}, {{ retryDelay: {delay}, retryBackoff: true }})")
+            return update_queue(layout, queue, f"retryDelay: {delay}, retryBackoff: true")
         case do.SetExpiry(queue, seconds):
-            return javascript(f"await boss.updateQueue({js(queue)}, {{ expireInSeconds: {seconds} }})")
+            return update_queue(layout, queue, f"expireInSeconds: {seconds}")
         case do.RetryFailed(queue, error, start, end, batch, policy):
             which = (
                 f"name = {literal(queue)} AND completed_on >= {literal(start)} AND completed_on < {literal(end)}\n"
@@ -69,82 +70,71 @@ def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Com
             may_share_keys = policy is None or policy in statements.ONE_PER_KEY
             return _sql(statements.retry_some(layout, which, batch, may_share_keys=may_share_keys))
         case do.ReleaseStuck(queue, as_of, limits):
-            missed, past = f"{limits.missed_heartbeats:g}", f"{limits.seconds_past_expiry:g}"
             step = (
                 "Once it is gone, fail the jobs as a supervisor would. Those with retries left start again from the "
                 "top, and the rest fail for good."
             )
-            is_stuck, active = job.is_stuck(layout, literal(as_of), missed, past), found.get(ActiveJobs)
-            if active and any(cohort.worker_died_at for cohort in active.cohorts if cohort.queue == queue):
-                is_stuck = f"({is_stuck} OR started_on <= {literal(as_of)} AND {_is_orphan(layout)})"
-            return _take_back(layout, queue, is_stuck, step)
+            cohorts = active.cohorts if (active := found.get(ActiveJobs)) else ()
+            release = to.ReleaseJobs(
+                stuck_at=as_of,
+                missed_heartbeats=limits.missed_heartbeats,
+                grace_seconds=limits.seconds_past_expiry,
+                of_dead_processes=any(cohort.worker_died_at for cohort in cohorts if cohort.queue == queue),
+            )
+            return _take_back(layout, queue, release, step)
         case do.TakeBack(queue, ids, started_by):
             step = "Once the worker is gone, fail the job as a supervisor would. With a retry left, it runs again."
-            is_same_run = f"id IN ({', '.join(map(literal, ids))}) AND started_on <= {literal(started_by)}"
-            return _take_back(layout, queue, is_same_run, step)
-        case do.FreeKey(held) if held.holder not in _HOLDER_STATES:
+            return _take_back(layout, queue, to.ReleaseJobs(job_ids=list(ids), taken_before=started_by), step)
+        case do.FreeKey(held) if held.holder not in HOLDER_STATES:
             return unwedge.command_for(layout, held)
         case do.FreeKey(held, as_of):
             return _free_key(layout, held, as_of)
-        case do.SkipHolder(held) if held.holder in _HOLDER_STATES:
-            return _sql(_guarded(layout, Action.CANCEL, _still_holds(layout, held), _HOLDER_STATES[held.holder]))
+        case do.SkipHolder(held) if held.holder in HOLDER_STATES:
+            skip = to.SkipHolder(
+                holder_state=held.holder,
+                holder_id=held.holder_id or "",
+                held_since=held.held_since,
+                of_dead_processes=bool(held.run and held.run.worker_died_at),
+            )
+            return _on_holder(layout, held, skip)
         case do.ParkJobs(queue, ids):
-            which = f"name = {literal(queue)} AND state < 'completed' AND id IN ({', '.join(map(literal, ids))})"
             step = "Cancel these jobs. Their payloads stay for the queue's retention, and boss.resume() undoes it."
-            return _sql(_guarded(layout, Action.CANCEL, which), step=step)
+            return _step(layout, queue, to.ParkJobs(job_ids=list(ids)), step=step)
         case do.DropOldTicks(queue, key, newest_at):
-            ticks = schedules.waiting_ticks(layout, f"ARRAY[{literal(queue)}]")
-            which = (
-                f"name = {literal(queue)} AND state = 'created' AND start_after < {literal(newest_at)} "
-                f"AND id IN (SELECT id FROM (\n{ticks}) AS tick\nWHERE {is_one_of('schedule', [key])})"
-            )
-            return _sql(_guarded(layout, Action.CANCEL, which))
+            return _step(layout, queue, to.DropOldTicks(scheduler_id=key, sent_before=newest_at))
         case do.KeepLonger(queue, as_of):
-            return _sql(
-                f"UPDATE {jobs} SET {KEEP_LONGER}\n"
-                f"WHERE name = {literal(queue)} AND created_on <= {literal(as_of)}\nAND {job.is_lapsing(_time(as_of))}"
-            )
+            return _step(layout, queue, to.KeepJobs(added_before=as_of, only_at_risk=True))
         case do.DeleteLeftovers(queue, as_of, is_overdue):
-            old = (
-                f"SELECT id FROM {jobs} AS job WHERE name = {literal(queue)} "
-                f"AND deletion_seconds {'>' if is_overdue else '='} 0\nAND {job.is_leftover(_time(as_of))}\n"
-                f"AND {statements.allowed(layout, Action.CLEAN)} LIMIT {DELETE_BATCH}"
-            )
-            which = f"name = {literal(queue)} AND state > 'active' AND id IN (\n{old})"
-            return _sql(statements.change(layout, Action.CLEAN, which))
+            return _step(layout, queue, to.DeleteLeftovers(as_of=as_of, past_retention=is_overdue))
         case do.RestartSweep():
             upkeep = found.get(Maintenance)
             return _supervise(layout, is_failing=any(each.failed_passes for each in upkeep.sweeps) if upkeep else False)
         case do.RetryChildren(queue, as_of):
-            awaited = statements.is_awaited(layout, f" AND child_name = {literal(queue)}")
             step = (
                 "Retry the failed children. Each parent runs once all of its own have succeeded. A child that was "
                 "cancelled needs boss.resume(). One that boss.redrive() has sent back as a new job is left alone, and "
                 "cannot release its parent: send the rest of that flow again, and cancel the parent."
             )
-            retry = statements.retry_some(layout, f"completed_on <= {literal(as_of)} AND {awaited}")
-            return _sql(retry, step=step, avoid="Do not delete the failed job: what waits for it stays blocked.")
+            avoid = "Do not delete the failed job: what waits for it stays blocked."
+            return _step(layout, queue, to.RetryChildren(failed_before=as_of), avoid, step=step)
         case do.SaveDeadLetters(queue, as_of):
-            which = f"name = {literal(queue)} AND state < 'active' AND created_on <= {literal(as_of)}"
-            return _sql(f"UPDATE {jobs} SET {KEEP_LONGER}\nWHERE {which}", step="Put off their deletion by two weeks.")
+            return _step(layout, queue, to.KeepJobs(added_before=as_of), step="Put off their deletion by two weeks.")
         case do.RedriveDeadLetters(queue, as_of):
-            return dead_letters.send_back(layout, queue, as_of)
+            step = (
+                "Send one back as a trial: this retries its failed original, and removes the letter. If it succeeds, "
+                "raise the LIMIT and repeat until none is left."
+            )
+            return _step(layout, queue, to.RedriveDeadLetters(added_before=as_of, limit=1), _NOT_REDRIVE, step=step)
         case do.ResendDeadLetters(queue, letter_id):
-            return dead_letters.send_as_new(layout, queue, letter_id)
+            return _step(layout, queue, to.RedriveDeadLetters(letter_ids=[letter_id]), _NOT_REDRIVE)
         case do.ClearDeadLetters(queue, as_of):
-            return dead_letters.clear(layout, queue, as_of)
-        case do.Unschedule(queue, keys, kept, expression):
-            own = f"name = {literal(queue)} AND"
-            tests = [f"{own} {is_one_of('key', keys)}"]
-            tests += [
-                f"EXISTS (SELECT FROM {layout.name_of('schedule')} WHERE {own} {is_one_of('key', [key])})"
-                for key in kept
-            ]
-            tests += [f"cron = {literal(expression)}"] if expression is not None else []
-            return _sql(statements.unschedule(layout, "\nAND ".join(tests)))
+            return _step(layout, queue, to.ClearDeadLetters(added_before=as_of))
+        case do.Unschedule(queue, keys):
+            tests = [f"name = {literal(queue)} AND {is_one_of('key', keys)}"]
+            return _sql(statements.unschedule(layout, "\nAND ".join(tests + statements.is_still_spare(layout, remedy))))
         case do.DeleteFailed(queue, before):
             which = f"name = {literal(queue)} AND state = 'failed' AND completed_on < {literal(before)}"
-            return _sql(_guarded(layout, Action.CLEAN, which, "failed"))
+            return _sql(guarded(layout, Action.CLEAN, which, "failed").statement(""))
         case do.DeleteQueue(queue):
             # The lock makes a send that is under way end first, so that its job is seen and the queue is kept.
             name = literal(queue)
@@ -160,10 +150,14 @@ def _command_for(layout: Layout, remedy: do.Remedy, installed: Installed) -> Com
     return None
 
 
-def _guarded(layout: Layout, action: Action, which: str, state: str | None = None) -> str:
-    """`state` is the only one that `which` selects."""
-    guards = statements.guards(layout, action, state=state)
-    return statements.change(layout, action, "\nAND ".join([which, *(guard.allows for guard in guards)]))
+def _step(layout: Layout, queue: str, recovery: to.Recovery, *avoid: str, step: str | None = None) -> Command:
+    return step_for(change_for(layout, queue, recovery), queue, recovery, *avoid, step=step)
+
+
+def update_queue(layout: Layout, queue: str, options: str) -> Command:
+    # Without a policy, updateQueue() in 10 sets the standard one.
+    policy = f"policy: (await boss.getQueue({js(queue)})).policy, " if layout.has_archive else ""
+    return Command(code=script(layout, f"await boss.updateQueue({js(queue)}, {{ {policy}{options} }})"))
 
 
 def _supervise(layout: Layout, *, is_failing: bool) -> Command:
@@ -188,86 +182,62 @@ def _supervise(layout: Layout, *, is_failing: bool) -> Command:
         earlier = ", ".join(f"{name} = now() - interval '25 hours'" for name in stamps)
         changes.append(f"UPDATE {layout.name_of('queue')} SET {earlier}")
         lead = "Run a pass now: if the cause is still there, this throws its error."
-    calls = [f"await boss.getDb().executeSql({js(' '.join(sql.splitlines()))})" for sql in changes]
+    calls = [*map(run_sql, changes), "await boss.supervise()"]
     step = (
         f"{lead} It gives two more weeks to jobs that "
         "failed in the last day, that others wait for, or that have not run, unless their retention of under an hour "
         "means them to lapse. Then one pass over every queue retries or fails expired jobs, and deletes the rest of "
         "what is past its retention."
     )
-    return javascript("\n".join([*calls, "await boss.supervise()"])).model_copy(update={"step": step})
+    return Command(step=step, code=script(layout, "\n".join(calls)))
 
 
 def _free_key(layout: Layout, held: HeldKey, as_of: datetime) -> Command:
-    jobs = layout.name_of("job")
+    holder = held.holder_id or ""
     if held.holder is Holder.RUNNING:
         step = "Once it is gone, fail the holder as a supervisor would. With a retry left, it runs again."
         if not layout.fetches_around_held_keys and not layout.has_archive:
             step += " In this version, workers may pass the key over until a supervisor's next pass."
-        is_stuck = _is_overdue(layout, held, literal(as_of))
-        return _take_back(layout, held.queue, f"id = {literal(held.holder_id or '')} AND {is_stuck}", step)
-    if held.holder is Holder.FAILED:
-        return _sql(
-            statements.retry_some(layout, _still_holds(layout, held), may_share_keys=False),
-            step="Retry the holder. The jobs behind it then run in order. If boss.redrive() has already sent it back "
-            "as a new job, this changes nothing: give it up instead, and that job runs.",
-            avoid="Do not call boss.cancel() on the holder: it does nothing to a failed job.",
+        has_died = bool(held.run and held.run.worker_died_at)
+        release = to.ReleaseJobs(
+            job_ids=[holder], stuck_at=as_of, missed_heartbeats=1, grace_seconds=0, of_dead_processes=has_died
         )
-    highest = f"SELECT max(priority) FROM {jobs} WHERE name = {literal(held.queue)} AND state < 'active'"
-    return _sql(
-        f"UPDATE {jobs} SET priority = 1 + ({highest})\nWHERE {_still_holds(layout, held)}",
-        step="Put the holder first in line. Workers keep trying a job that must wait for it.",
-    )
+        return _take_back(layout, held.queue, release, step)
+    free = to.FreeKey(holder_state=held.holder, holder_id=holder, held_since=held.held_since)
+    if held.holder is Holder.FAILED:
+        step = (
+            "Retry the holder. The jobs behind it then run in order. If boss.redrive() has already sent it back as a "
+            "new job, this changes nothing: give it up instead, and that job runs."
+        )
+        avoid = "Do not call boss.cancel() on the holder: it does nothing to a failed job."
+        return _on_holder(layout, held, free, avoid, step=step)
+    step = "Put the holder first in line. Workers keep trying a job that must wait for it."
+    return _on_holder(layout, held, free, step=step)
 
 
-def _is_orphan(layout: Layout) -> str:
-    return f"EXISTS ({' '.join(orphans.dead_process_of(layout, 'job').split())})"
+def _on_holder(layout: Layout, held: HeldKey, recovery: to.Recovery, *avoid: str, step: str | None = None) -> Command:
+    """A failed holder is left to retry_job and cancel_job, which say why where they refuse."""
+    command = _step(layout, held.queue, recovery, *avoid, step=step)
+    return command.model_copy(update={"tool": None}) if held.holder is Holder.FAILED else command
 
 
-def _is_overdue(layout: Layout, held: HeldKey, now: str) -> str:
-    if held.run and held.run.worker_died_at:
-        return f"started_on <= {now} AND {_is_orphan(layout)}"
-    if held.run and held.run.heartbeat_seconds:
-        return f"coalesce(heartbeat_on, started_on) + heartbeat_seconds * interval '1s' < {now}"
-    return f"started_on + {layout.expiry_seconds} * interval '1s' < {now}"
+def _take_back(layout: Layout, queue: str, release: to.ReleaseJobs, step: str) -> Command:
+    """Not boss.supervise(), which also takes back and deletes other jobs, and does nothing just after a pass.
 
-
-def _still_holds(layout: Layout, held: HeldKey) -> str:
-    since = f"<= {literal(held.held_since)}" if held.held_since else "IS NULL"
-    same_hold = {
-        Holder.RUNNING: f"state = 'active' AND started_on {since} AND {_is_overdue(layout, held, 'now()')}",
-        Holder.FAILED: f"state = 'failed' AND completed_on {since}",
-        Holder.PARKED: f"state = 'retry' AND start_after {since}",
-    }[held.holder]
-    return f"name = {literal(held.queue)} AND id = {literal(held.holder_id or '')}\nAND {same_hold}"
-
-
-def _take_back(layout: Layout, queue: str, is_stuck: str, step: str) -> Command:
-    """Not boss.supervise(), which also takes back and deletes other jobs, and does nothing just after a pass."""
-    ids = f"SELECT id FROM {layout.name_of('job')} WHERE name = {literal(queue)} AND state = 'active' AND {is_stuck}"
+    The script picks the jobs as the action does, and leaves the rest to the library, which suits any version.
+    """
+    lost = change_for(layout, queue, release)
     verdict = f"{{ value: {{ message: '{job.timeout_message(layout)}' }} }}"
-    text = f"var ids = {_select(ids)}.map(job => job.id)\nif (ids.length) await boss.fail({js(queue)}, ids, {verdict})"
-    return javascript(text).model_copy(update={"step": step, "avoid": (_NOT_BY_HAND,)})
+    calls = (
+        f"const {{ rows }} = {run_sql(f'SELECT id FROM {lost.changed.table} WHERE {lost.where}')}\n"
+        f"if (rows.length) await boss.fail({js(queue)}, rows.map(job => job.id), {verdict})\n"
+        "console.log('Jobs released:', rows.length)"
+    )
+    return Command(step=step, code=script(layout, calls), tool=release.call_on(queue), avoid=(_NOT_BY_HAND,))
 
 
-def _sql(*texts: str | None, step: str | None = None, avoid: str | None = None) -> Command:
-    return Command(sql="\n".join(f"{text};" for text in texts if text), step=step, avoid=(avoid,) if avoid else ())
-
-
-def javascript(text: str) -> Command:
-    return Command(code=Code(language="javascript", text=text))
-
-
-def _select(sql: str) -> str:
-    return f"(await boss.getDb().executeSql({js(sql)})).rows"
-
-
-def _time(time: datetime) -> str:
-    return f"{literal(time)}::timestamptz"
-
-
-def js(text: str) -> str:
-    return json.dumps(text, ensure_ascii=not text.isprintable())
+def _sql(*texts: str | None) -> Command:
+    return Command(sql="\n".join(f"{text};" for text in texts if text))
 
 
 def query_for(installed: Installed, proof: Proof) -> str | None:

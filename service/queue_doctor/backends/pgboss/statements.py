@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from textwrap import indent
 
-from queue_doctor.backends.pgboss.expressions import CLEAN_UP_SECONDS
+from queue_doctor.backends.declaration import IdType
+from queue_doctor.backends.job_change import Changed
+from queue_doctor.backends.pgboss.expressions import CLEAN_UP_SECONDS, HAS_FAILED, MESSAGE, timeout_message
 from queue_doctor.backends.pgboss.layout import Layout
-from queue_doctor.db.sql import bound
+from queue_doctor.db.sql import bound, epoch, is_one_of, literal
 from queue_doctor.model.changes import Action
+from queue_doctor.model.remedies import Unschedule
 
 INHERITED = "policy, expire_seconds, deletion_seconds, retry_delay, retry_backoff, retry_delay_max, dead_letter"
 """The columns that a new job takes from its queue."""
@@ -91,6 +94,11 @@ def guards(layout: Layout, action: Action, *, may_share_keys: bool = True, state
     return [Guard(allows, refusal) for allows, refusal in found if isinstance(allows, str)]
 
 
+def changed_jobs(layout: Layout, noun: str = "job") -> Changed:
+    error = f"CASE WHEN {HAS_FAILED} THEN {MESSAGE} END"
+    return Changed(f"{layout.name_of('job')} AS job", IdType.UUID, "name", "state", error, noun=noun)
+
+
 def allowed(layout: Layout, action: Action, *, may_share_keys: bool = True) -> str:
     return "\nAND ".join(guard.allows for guard in guards(layout, action, may_share_keys=may_share_keys)) or "true"
 
@@ -117,6 +125,50 @@ def retry_some(layout: Layout, which: str, limit: int | None = None, *, may_shar
     return change(layout, Action.RETRY, f"state::text = 'failed' AND (name, id) IN (\n{indent(select, '  ')})")
 
 
+def time_out(layout: Layout, which: str) -> str:
+    """Fails running jobs as a supervisor does: each is retried after its delay, or fails and gets its dead letter."""
+    jobs, has = layout.name_of("job"), layout.has
+    # A stately queue has room for one retry of each key.
+    is_retried = (
+        f"retry_count < retry_limit AND (policy IS DISTINCT FROM 'stately' OR NOT EXISTS (SELECT FROM {jobs} AS rival\n"
+        "  WHERE name = job.name AND policy = 'stately' AND state = 'retry'\n"
+        "  AND coalesce(singleton_key, '') = coalesce(job.singleton_key, '')))"
+    )
+    base = "greatest(retry_delay, 1) *" if layout.has_heartbeats else "retry_delay +"
+    backoff = f"least(retry_delay_max, {base} (2 ^ least(16, retry_count + 1) / 2 * (1 + random())))"
+    due = f"now() + CASE WHEN retry_backoff THEN {backoff} ELSE retry_delay END * interval '1s'"
+    kept = "keep_until"
+    if layout.can_pause:
+        window = f"({epoch('keep_until')} - {epoch('start_after')}) * interval '1s'"
+        kept = f"CASE WHEN is_retried AND isfinite(keep_until) THEN due + {window} ELSE keep_until END"
+    letter = {
+        name: f"box.{name}" for name in ("name", "retry_limit", "retry_backoff", "retry_delay", "deletion_seconds")
+    }
+    letter |= {"data": "lost.data", "keep_until": "now() + box.retention_seconds * interval '1s'"}
+    letter["source_output" if has("job", "source_output") else "output"] = "lost.output"
+    if layout.links_dead_letters:
+        letter |= {f"source_{name}": f"lost.{name}" for name in ("name", "id", "created_on", "retry_count")}
+        letter |= {"expire_seconds": "box.expire_seconds", "singleton_key": "lost.singleton_key"}
+        letter["heartbeat_seconds"] = "lost.heartbeat_seconds"
+    if has("job", "source_root_id"):
+        letter |= {name: f"lost.{name}" for name in ("priority", "group_id", "group_tier", "trace_context")}
+        letter |= {"heartbeat_seconds": "box.heartbeat_seconds", "source_root_id": "coalesce(source_root_id, lost.id)"}
+    letter = {name: value for name, value in letter.items() if has("job", name)}
+    return f"""
+        WITH lost AS (
+            UPDATE {jobs} AS job SET output = '{{"value": {{"message": "{timeout_message(layout)}"}}}}',
+                {"heartbeat_on = NULL," if layout.has_heartbeats else ""}
+                (state, completed_on, start_after, keep_until) = (
+                    SELECT CASE WHEN is_retried THEN 'retry' ELSE greatest(state, 'failed') END,
+                           CASE WHEN NOT is_retried THEN now() END,
+                           CASE WHEN is_retried THEN due ELSE start_after END, {kept}
+                    FROM (SELECT {is_retried} AS is_retried, {due} AS due OFFSET 0) AS next)
+            WHERE {which} RETURNING *)
+        INSERT INTO {jobs} ({", ".join(letter)}) SELECT {", ".join(letter.values())}
+        FROM lost JOIN {layout.name_of("queue")} AS box ON box.name = lost.dead_letter WHERE state = 'failed'
+    """
+
+
 def set_paused(layout: Layout, queue: str, *, paused: bool) -> str:
     now, before = ("now()", "NULL") if paused else ("NULL", "NOT NULL")
     return f"UPDATE {layout.name_of('queue')} SET paused_on = {now} WHERE name = {queue} AND paused_on IS {before}"
@@ -124,6 +176,13 @@ def set_paused(layout: Layout, queue: str, *, paused: bool) -> str:
 
 def unschedule(layout: Layout, which: str) -> str:
     return f"DELETE FROM {layout.name_of('schedule')} WHERE {which}"
+
+
+def is_still_spare(layout: Layout, removal: Unschedule) -> list[str]:
+    """The conditions under which a schedule is still the one that a finding would have removed."""
+    others = f"SELECT FROM {layout.name_of('schedule')} WHERE name = {literal(removal.queue)}"
+    tests = [f"EXISTS ({others} AND {is_one_of('key', [key])})" for key in removal.in_favour_of]
+    return tests if removal.expression is None else [*tests, f"cron = {literal(removal.expression)}"]
 
 
 def delete_queue(layout: Layout, queue: str) -> str:
@@ -224,7 +283,7 @@ def _letters(layout: Layout) -> str:
     )
 
 
-def _as_configured(layout: Layout) -> str:
+def as_configured(layout: Layout) -> str:
     """pg-boss hashes its `schema` option, with the quotes if the name needs them."""
     name = layout.schema.name
     return name if re.fullmatch(r"[a-z_][a-z0-9_]*", name) else f'"{name}"'
@@ -234,12 +293,12 @@ def notification(layout: Layout, queue: str) -> str | None:
     """The statement that wakes a queue's listening workers, in the versions that have any. `queue` is SQL."""
     if not layout.schema.has("queue", "notify"):
         return None
-    channel = f"pgboss_{hashlib.sha224(_as_configured(layout).encode()).hexdigest()[:24]}"
+    channel = f"pgboss_{hashlib.sha224(as_configured(layout).encode()).hexdigest()[:24]}"
     return f"SELECT pg_notify('{channel}', name)::text FROM {layout.name_of('queue')} WHERE name = {queue} AND notify"
 
 
 def take_lock(layout: Layout, key: str) -> str:
     """The advisory lock by which pg-boss's processes take turns."""
-    name = bound(f".pgboss.{_as_configured(layout)}{key}")
+    name = bound(f".pgboss.{as_configured(layout)}{key}")
     digest = f"encode(sha224(convert_to(current_database() || {name}, 'UTF8')), 'hex')"
     return f"SELECT pg_advisory_xact_lock(('x' || {digest})::bit(64)::bigint)::text"

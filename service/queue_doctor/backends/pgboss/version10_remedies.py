@@ -6,7 +6,8 @@ from queue_doctor.backends.declaration import long_before
 from queue_doctor.backends.pgboss import expressions as job
 from queue_doctor.backends.pgboss import remedies, schedules, statements
 from queue_doctor.backends.pgboss.layout import FIRINGS_QUEUE, Layout
-from queue_doctor.backends.pgboss.remedies import DELETE_BATCH, KEEP_LONGER, javascript, js
+from queue_doctor.backends.pgboss.recoveries import DELETE_BATCH, KEEP_LONGER
+from queue_doctor.backends.pgboss.scripts import run_sql, script
 from queue_doctor.backends.reader.error_groups import has_error
 from queue_doctor.backends.reader.fact import Installed
 from queue_doctor.backends.reader.pasted import of_slice
@@ -31,10 +32,6 @@ _NOT_RETRY = (
 def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
     layout = Layout(installed.schema)
     match remedy:
-        case do.AddBackoff(queue, delay):
-            return [_update_queue(queue, f"retryDelay: {delay}, retryBackoff: true")]
-        case do.SetExpiry(queue, seconds):
-            return [_update_queue(queue, f"expireInSeconds: {seconds}")]
         case do.RetryFailed():
             return [Command(sql=_retry(installed, remedy), avoid=(_NOT_RETRY,))]
         case do.ParkJobs():
@@ -56,12 +53,6 @@ def commands_for(installed: Installed, remedy: do.Remedy) -> Sequence[Command]:
             unchanged = "" if expression is None else f"\nAND {schedules.cron(layout)} = {literal(expression)}"
             return [Command(sql=f"{statements.unschedule(layout, f'name = {literal(queue)}{unchanged}')};")]
     return remedies.commands_for(installed, remedy)
-
-
-def _update_queue(queue: str, options: str) -> Command:
-    """Without a policy, updateQueue() sets the standard one."""
-    name = js(queue)
-    return javascript(f"await boss.updateQueue({name}, {{ policy: (await boss.getQueue({name})).policy, {options} }})")
 
 
 def _retry(installed: Installed, remedy: do.RetryFailed) -> str:
@@ -114,14 +105,13 @@ def _maintain(layout: Layout) -> Command:
     )
     # maintain() does not record its pass.
     stamp = f"UPDATE {layout.name_of('version')} SET maintained_on = now()"
-    before, after = (f"await boss.getDb().executeSql({js(sql)})" for sql in (unrun, stamp))
     step = (
-        "Run a pass now, from a process with the application's own archive settings, and then keep one running with "
-        "`supervise` on. If passes fail, this throws their error. It gives two more weeks to jobs that have not run, "
-        "unless their retention of under an hour means them to lapse. Then it retries or fails expired jobs, archives "
-        "finished ones, and deletes the oldest in the archive."
+        "Run a pass now, and then keep one process running with `supervise` on. If passes fail, this throws their "
+        "error. It gives two more weeks to jobs that have not run, unless their retention of under an hour means them "
+        "to lapse. Then it retries or fails expired jobs, and archives those that finished 12 hours ago. It deletes "
+        "nothing. If the application sets archive options, add those to the script."
     )
-    return javascript(f"{before}\nawait boss.maintain()\n{after}").model_copy(update={"step": step})
+    return Command(step=step, code=script(layout, f"{run_sql(unrun)}\nawait boss.maintain()\n{run_sql(stamp)}"))
 
 
 def query_for(installed: Installed, proof: Proof) -> str | None:

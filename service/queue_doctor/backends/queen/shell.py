@@ -16,7 +16,10 @@ FOUND = '"$found"'
 
 
 def code(text: str) -> Code:
-    return Code(language="shell", text=text)
+    database = ", and QUEEN_DATABASE_URL to the URL of its database" if _DATABASE in text else ""
+    return Code(
+        language="shell", text=f"# Run in a shell, with QUEEN_URL set to the address of a broker{database}.\n{text}"
+    )
 
 
 def json_word(body: Mapping[str, object]) -> str:

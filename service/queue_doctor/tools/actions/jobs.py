@@ -116,9 +116,8 @@ async def archive_jobs(context: Context, arguments: ArchiveArguments) -> ActionR
 async def _on_several(context: Context, arguments: ActionArguments, ids: Sequence[str], verb: Action) -> ActionResult:
     end = arguments.failed_before if isinstance(arguments, OneFailure) else None
     async with acting(context, arguments, verb) as session:
-        return action_result(
-            await JobRun(session).on_ids(ids, JobSelection("failed", end) if end else None), verb, _PAST[verb]
-        )
+        only = JobSelection("failed", end) if end else None
+        return action_result(await JobRun(session).on_ids(ids, only), verb, _PAST[verb])
 
 
 async def _on_one(context: Context, arguments: OneJob, verb: Action) -> ActionResult:

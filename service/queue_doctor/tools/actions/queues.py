@@ -9,6 +9,7 @@ from queue_doctor.actions.on_queue import Plan, change_queue
 from queue_doctor.actions.outcome import Outcome
 from queue_doctor.actions.result import ActionResult
 from queue_doctor.model.changes import Action, NewJob
+from queue_doctor.model.remedies import Unschedule
 from queue_doctor.model.wire import Input
 from queue_doctor.text import prose
 from queue_doctor.tools.actions.common import ActionArguments, acting, action_result
@@ -53,6 +54,10 @@ class AddArguments(ActionArguments):
 class SchedulerArguments(ActionArguments):
     scheduler_id: Annotated[str, Field(max_length=1000), AfterValidator(storable)]
     """As schedule_status gives it. It can be empty."""
+    if_cron: Annotated[str, Field(max_length=10_000), AfterValidator(storable)] | None = None
+    """On pg-boss, refuse unless the schedule still has this timetable."""
+    kept_ids: list[Annotated[str, Field(max_length=1000), AfterValidator(storable)]] = Field(default=[], max_length=100)
+    """On pg-boss, refuse unless the queue still has all of these schedules."""
 
 
 class ObliterateArguments(ActionArguments):
@@ -90,7 +95,8 @@ async def remove_job_scheduler(context: Context, arguments: SchedulerArguments) 
     """Deletes a schedule, so that it fires no more. Call it with dryRun first. An application that registers the
     schedule at start-up will put it back."""
     queue, key = arguments.queue, arguments.scheduler_id
-    outcome = await _change(context, arguments, Action.UNSCHEDULE, lambda it, on: it.plan_unschedule(on, queue, key))
+    removal = Unschedule(queue, [key], arguments.kept_ids, arguments.if_cron)
+    outcome = await _change(context, arguments, Action.UNSCHEDULE, lambda it, on: it.plan_unschedule(on, removal))
     return action_result(outcome, "remove", "Removed", f'the schedule "{prose.key(key)}" of {prose.name(queue)}')
 
 
