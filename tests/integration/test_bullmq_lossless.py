@@ -142,6 +142,7 @@ def test_a_poison_job_is_dated_from_when_it_was_due_and_not_from_its_latest_star
 
 
 def test_parking_a_job_lets_the_one_that_was_stored_behind_it_run(lab, bull):
+    lab.follow_by_actions()
     key = {"deduplication": {"id": "logo", "keepLastIfActive": True}}
     bull.add("resize", jobId="poison", **key)
     bull.stall("resize", 3, limit=10)

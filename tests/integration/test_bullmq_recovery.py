@@ -2,8 +2,10 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.lab import findings
-from tests.support.reports import commands, story
+from tests.support.reports import story
 from tests.systems import bullmq_lab
 from tests.systems.bullmq import HOUR
 from tests.systems.bullmq_lab import ODD_NAME, RATE_LIMIT, flow, is_quiet, states
@@ -13,6 +15,11 @@ installed, bull, lab = bullmq_lab.installed, bullmq_lab.bull, bullmq_lab.lab
 DAY = 24 * HOUR
 FAILED = "SELECT id FROM bullmq.job WHERE state = 'failed'"
 KEY = {"deduplication": {"id": "customer-42"}}
+
+
+@pytest.fixture(autouse=True)
+def _by_actions(lab):
+    lab.follow_by_actions()
 
 
 @contextmanager
@@ -28,8 +35,7 @@ def changing_only(bull, queue, ids):
 
 def follow(bull, finding, queue, ids):
     with changing_only(bull, queue, ids):
-        for command in commands(finding):
-            bull.lab.sql(command)
+        bull.lab.follow(finding)
 
 
 def test_a_dead_workers_job_blocks_its_deduplication_id_until_it_is_put_back(lab, bull):
@@ -120,6 +126,16 @@ def test_a_flow_that_was_blocked_after_the_diagnosis_is_left_alone(lab, bull):
     bull.work("steps", 1)
     bull.work("orders", 1)
     assert states(lab, "orders") == {"completed": 1, "waiting-children": 2}
+
+
+def test_a_parent_stops_waiting_for_a_child_whose_row_is_gone(lab, bull):
+    children = [{"name": "step", "queueName": "steps"}]
+    bull.add_flow({"name": "whole", "queueName": "orders", "opts": {"jobId": "parent"}, "children": children})
+    lab.sql("DELETE FROM bullmq.job WHERE queue = 'steps'")
+    [blocked] = story(lab, "blocked-flow")
+    for _ in range(2):
+        lab.follow(blocked)
+    assert states(lab, "orders") == {"waiting": 1}
 
 
 def test_old_failures_are_deleted_and_later_ones_are_not(lab, bull):

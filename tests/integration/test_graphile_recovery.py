@@ -70,6 +70,7 @@ def test_a_dead_worker_blocks_a_key_and_freeing_it_keeps_the_order(lab, worker):
 
 @pytest.mark.parametrize("sees_locks", [True, False])
 def test_another_tasks_dead_holder_is_found_and_can_be_given_up(lab, worker, sees_locks):
+    lab.follow_by_actions()
     lab.sql(f"ALTER TABLE {JOBS} ALTER id RESTART 987654321")
     [holder] = worker.add("first", queueName="account:1")
     worker.die_with(1, "first")
@@ -84,7 +85,7 @@ def test_another_tasks_dead_holder_is_found_and_can_be_given_up(lab, worker, see
     assert ("blocked-key" in scoped, holder in scoped, '"first"' in scoped) == (True, False, False)
 
     with touching_only(lab, worker, "second", [holder], queueName="account:1"):
-        lab.sql(commands(found[1])[-1])
+        lab.follow({"recovery": found[1]["recovery"][-1:]})
     assert run_in_order(worker, "second")[:2] == ids
     assert (counts(lab, "first"), verdicts(lab)) == ({"failed": 1}, set())
 
@@ -103,6 +104,7 @@ def test_freeing_a_key_late_leaves_its_new_holder_alone(lab, worker):
 
 @pytest.mark.parametrize("sees_locks", [True, False])
 def test_a_lock_whose_job_was_deleted_is_freed(lab, worker, sees_locks):
+    lab.follow_by_actions()
     first, *rest = worker.add("export", 3, queueName="account:1")
     worker.die_with(1, "export")
     worker.backdate("export", "30 min")

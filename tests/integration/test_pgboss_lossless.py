@@ -80,6 +80,7 @@ def test_a_job_that_waits_for_a_deleted_one_is_reported_even_once_the_link_is_go
 @FROM_12
 def test_letters_whose_jobs_have_since_run_are_cleared_and_only_the_others_are_sent_back(each_lab):
     boss = each_lab.start()
+    each_lab.follow_by_actions()
     ids = dead_letters(each_lab, boss, 30)
     boss.retry("mail", ids[:27])
     drain(each_lab, boss, "mail")
@@ -125,6 +126,7 @@ def test_a_job_whose_letter_was_redriven_by_hand_is_not_retried(each_lab):
 @pytest.mark.parametrize("is_original_gone", [False, True])
 def test_a_letter_stays_until_its_job_has_a_place_and_is_made_again_if_that_fails(each_lab, is_original_gone):
     boss = each_lab.start()
+    each_lab.follow_by_actions()
     [job] = dead_letters(each_lab, boss, 1, policy="stately")
     if is_original_gone:
         boss.deleteJob("mail", job)

@@ -35,6 +35,7 @@ def test_a_dead_workers_key_is_freed_under_each_policy(each_lab):
 @pytest.mark.parametrize("version", TWELVE)
 def test_a_failed_holder_is_retried_in_order_or_skipped(lab, version):
     boss = lab.start(version)
+    lab.follow_by_actions()
     lines = {}
     for queue in ("retried", "skipped"):
         boss.createQueue(queue, {"policy": "key_strict_fifo", "retryLimit": 0})
@@ -52,6 +53,7 @@ def test_a_failed_holder_is_retried_in_order_or_skipped(lab, version):
 
 def test_a_holder_that_an_urgent_job_keeps_from_being_fetched_is_put_first(lab):
     boss = lab.start("12.27.0")
+    lab.follow_by_actions()
     boss.createQueue("mail", {"policy": "key_strict_fifo"})
     [holder] = send(boss, "mail", singletonKey="42")
     boss.fail("mail", boss.fetch("mail")[0]["id"])
@@ -110,6 +112,7 @@ def test_old_ticks_are_dropped_and_jobs_sent_by_hand_are_not(each_lab):
 
 def test_work_that_retention_would_delete_is_kept(each_lab):
     boss = each_lab.start()
+    each_lab.follow_by_actions()
     boss.createQueue("mail")
     boss.createQueue("backoff", {"retentionSeconds": 3600, "retryDelay": 7200})
     old = waiting(each_lab, boss, "mail", 2, "13 days 23 hours")

@@ -49,6 +49,7 @@ def long_job_with_another_behind_it(lab, boss, policy, others):
 @pytest.mark.parametrize("policy", ["stately", "singleton"])
 def test_a_fetch_that_collides_with_a_running_key_starves_the_others(older_lab, policy):
     lab, boss = older_lab, older_lab.start()
+    lab.follow_by_actions()
     long_job_with_another_behind_it(lab, boss, policy, "bc")
     assert boss.fetch("sync") == []
     [wedge] = found(lab, "blocked-key")
@@ -112,6 +113,7 @@ def test_a_batch_of_one_ordered_key_collides_only_where_it_is_not_thinned(server
 @pytest.mark.parametrize("key", ["a", None])
 def test_a_stale_cache_keeps_a_key_from_being_fetched(each_lab, key):
     lab, boss = each_lab, each_lab.start(**EAGER)
+    each_lab.follow_by_actions()
     boss.createQueue("sync", {"policy": "singleton"})
     boss.insert("sync", [{"data": {}, "singletonKey": key}] * 3)
     lab.backdate("sync", "30 minutes")
