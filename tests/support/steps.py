@@ -43,7 +43,8 @@ class Steps:
             arguments, printed = arguments | {"force": True}, None
             retried = self._changes_of(re.sub(r"LIMIT \d+", "LIMIT 999", step["sql"]), before) - self._changes(before)
             would_retry = lab.act(tool.name, **arguments | {"limit": 999}, dryRun=True)["count"]
-            assert would_retry == sum("job_dependency" not in row for row in retried.elements())
+            # A child's retry also changes its link, and its parent.
+            assert would_retry == sum(not re.search("job_dependency|'state': 'failed'", row) for row in retried)
         preview = lab.act(tool.name, **arguments, dryRun=True)
         assert self._is_as(before)
         result = lab.act(tool.name, **arguments)
