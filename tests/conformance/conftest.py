@@ -63,4 +63,7 @@ def lab(request, server_url, node, template):
 
 @pytest.fixture
 def system(request, lab, install):
-    return install(request.param, lab)
+    system = install(request.param, lab)
+    if request.path.stem in ("test_failures", "test_workers", "test_storage", "test_signs"):
+        lab.follow_by_actions()
+    return system

@@ -1,6 +1,7 @@
 """What is particular to Procrastinate or to Oban, and what happens when they share a schema."""
 
 import asyncio
+import subprocess
 
 import pytest
 from psycopg.conninfo import make_conninfo
@@ -214,12 +215,18 @@ def test_snoozing_and_cancelling_are_not_failures(lab, oban):
     assert (found(lab), lab.call("failed_jobs")["total"]) == ([], 0)
 
 
-def test_the_printed_pause_and_resume_reach_a_real_node(lab, oban):
+def test_the_printed_pause_and_resume_reach_a_real_node(lab, oban, tmp_path):
     oban.fail("mail", 20)
     oban.hold("mail", 0)
     [storm] = found(lab, "retry-storm mail")
     pause, resume = (step["code"]["text"] for step in storm["recovery"] if "code" in step)
-    oban.app.evaluate(pause)
+
+    def run(script):
+        (tmp_path / "fix.py").write_text(script)
+        python = oban.app.evaluate("__import__('sys').executable")
+        subprocess.run([python, "fix.py"], cwd=tmp_path, env={"DATABASE_URL": lab.admin_uri}, check=True, timeout=60)
+
+    run(pause)
     eventually(lambda: oban.sql("""SELECT FROM oban_producers WHERE meta @> '{"paused": true}'"""))
     oban.shift(oban.add("mail"), "2h")
     _, paused = found(lab, "retry-storm mail", "queue-not-draining mail")
@@ -227,14 +234,14 @@ def test_the_printed_pause_and_resume_reach_a_real_node(lab, oban):
     assert [step["code"]["text"] for step in paused["recovery"] if "code" in step] == [resume]
     oban.sql("""UPDATE oban_producers SET meta = meta || '{"shutdown_started_at": "now"}'""")
     assert lab.call("queue_overview")["queues"][0]["paused"] is False
-    oban.app.evaluate(resume)
+    run(resume)
     eventually(lambda: oban.states("mail")["running"])
 
 
 def test_elixirs_pause_keeps_a_queues_name_as_text(lab, install):
     install("elixir", lab).fail('a"#{System.halt}', 20)
     [storm] = lab.diagnose()["findings"]
-    assert [step["code"]["text"] for step in storm["recovery"] if "code" in step] == [
+    assert [step["code"]["text"].splitlines()[-1] for step in storm["recovery"] if "code" in step] == [
         rf'Oban.{verb}_queue(queue: "a\"\#{{System.halt}}")' for verb in ("pause", "resume")
     ]
 

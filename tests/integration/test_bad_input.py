@@ -179,9 +179,9 @@ def test_a_hostile_queue_name_stays_text_everywhere(lab):
     assert findings(lab.call("diagnose", {"queue": name}), "retry-storm")
     assert lab.call("failed_jobs", {"queue": name})["total"] == 25
     assert lab.sql(storm["recovery"][-1]["sql"]) == 1
-    stub = "const boss = { updateQueue: name => { seen = name } }"
     code = next(step["code"]["text"] for step in storm["recovery"] if "code" in step)
-    assert boss.js(f"let seen; {stub}; {code}; return seen") == name
+    [call] = [line for line in code.splitlines() if "updateQueue" in line]
+    assert boss.js(f"let seen; const boss = {{ updateQueue: name => {{ seen = name }} }}; {call}; return seen") == name
     for flags in ([], ["--json"]):
         assert "\x1b" not in run("diagnose", *flags, environment=lab.environment()).stdout
 

@@ -47,6 +47,10 @@ def renew(worker, task, ago, keys=1, times=180, **spec):
     add_keyed(worker, task, keys, times, **spec)
 
 
+def changes(finding):
+    return [step for step in finding["recovery"] if "sql" in step]
+
+
 def shown(lab, finding):
     return json.dumps([finding, lab.connect(lab.url).execute(finding["verify"]).fetchall()], default=str)
 
@@ -66,6 +70,7 @@ def test_a_short_debounce_that_no_worker_takes_is_not_blamed_on_its_delay(lab, w
 
 
 def test_a_debounce_that_never_comes_due_is_run_as_printed(lab, each_worker):
+    lab.follow_by_actions()
     renew(each_worker, "index", "3h", delay=5 * MINUTE)
     each_worker.js("await utils.addJob('index', {}, { jobKey: 'fresh', runAt: new Date(Date.now() + 300_000) })")
     [found] = story(lab, "work-dropped")
@@ -109,6 +114,7 @@ def test_a_task_that_is_seen_not_to_drain_is_reported_once(lab, worker):
 
 @pytest.mark.parametrize(("step", "left"), [(0, {"waiting": 1}), (1, {"failed": 1, "waiting": 1})])
 def test_a_dead_job_that_discards_new_ones_is_retried_or_loses_its_key(lab, each_worker, step, left):
+    lab.follow_by_actions()
     [dead] = each_worker.fail("mail", 1, **DEDUPE)
     each_worker.backdate("mail", "2h")
     assert is_quiet(lab)
@@ -116,9 +122,11 @@ def test_a_dead_job_that_discards_new_ones_is_retried_or_loses_its_key(lab, each
     [found] = story(lab, "work-dropped")
     assert found["summary"].startswith(f"mail has dropped up to 8 adds in 2h, because job {dead} failed for good and")
     assert PRIVATE not in shown(lab, found)
-    lab.sql(commands(found)[step])
+    lab.follow({"recovery": [changes(found)[step]]})
     each_worker.add("mail", **DEDUPE)
-    assert (counts(lab, "mail"), is_quiet(lab)) == (left, True)
+    assert counts(lab, "mail") == left
+    each_worker.run("mail")
+    assert is_quiet(lab)
 
 
 def test_a_dead_job_whose_key_was_reused_only_while_it_lived_is_quiet(lab, worker):
@@ -193,6 +201,7 @@ def test_one_job_name_is_found_in_a_busy_queue_and_ends_with_new_ids(lab, bull):
 
 @pytest.mark.parametrize("step", [0, 1], ids=["retried", "deleted"])
 def test_a_failed_job_that_keeps_its_id_needs_no_usual(lab, bull, step):
+    lab.follow_by_actions()
     options = [{"jobId": PRIVATE}]
     add_each(bull, "mail", [*options, {"jobId": "bystander"}])
     bull.work("mail", 2, "throw new Error('no such user')")
@@ -203,7 +212,7 @@ def test_a_failed_job_that_keeps_its_id_needs_no_usual(lab, bull, step):
     assert "has dropped 5 adds in 1h 15m" in found["summary"]
     assert found["summary"].endswith("failed for good and still holds that id.")
     assert PRIVATE not in shown(lab, found)
-    lab.sql(commands(found)[step])
+    lab.follow({"recovery": [changes(found)[step]]})
     add_each(bull, "mail", options)
     bull.work("mail", 1)
     assert (states(lab, "mail"), is_quiet(lab)) == ({"completed": 1, "failed": 1}, True)
@@ -211,6 +220,7 @@ def test_a_failed_job_that_keeps_its_id_needs_no_usual(lab, bull, step):
 
 @pytest.mark.parametrize("is_removed", [False, True])
 def test_a_deduplication_id_that_swallows_everything_is_released_as_printed(lab, bull, is_removed):
+    lab.follow_by_actions()
     options = [{"deduplication": {"id": "undefined", "ttl": 24 * HOUR}, "removeOnComplete": is_removed}]
     work_as_usual(bull, "sync")
     add_each(bull, "sync", options)
@@ -224,6 +234,7 @@ def test_a_deduplication_id_that_swallows_everything_is_released_as_printed(lab,
 
 
 def test_a_debounce_that_has_begun_to_replace_every_job_is_promoted_as_printed(lab, bull):
+    lab.follow_by_actions()
     debounce = {"id": "all", "ttl": HOUR, "extend": True, "replace": True}
     work_as_usual(bull, "index")
     keep_adding(bull, "index", [{"deduplication": debounce, "delay": HOUR}] * 10)

@@ -107,8 +107,8 @@ def test_a_queue_that_no_live_worker_serves_is_told_from_a_hung_worker_and_a_pau
     )
     assert [each["evidence"]["kind"] for each in backlogs] == ["stopped", "paused", "no_consumer"]
     assert (backlogs[1]["severity"], backlogs[2]["causedBy"]) == ("info", [unknown["id"]])
-    assert {"language": "ruby", "text": 'SolidQueue::Queue.new("default").resume'} in (
-        step.get("code") for step in backlogs[1]["recovery"]
+    assert 'SolidQueue::Queue.new("default").resume' in (
+        step["code"]["text"].splitlines()[-1] for step in backlogs[1]["recovery"] if "code" in step
     )
 
 

@@ -40,7 +40,8 @@ def ruby(template: str, text: str) -> Code:
     escaped = (
         f"\\{char}" if char in '\\"#' else char if char.isprintable() else f"\\u{{{ord(char):x}}}" for char in text
     )
-    return Code(language="ruby", text=template.format(f'"{"".join(escaped)}"'))
+    call = template.format(f'"{"".join(escaped)}"')
+    return Code(language="ruby", text=f"# Run in your application's console: bin/rails console\n{call}")
 
 
 def past_tick_columns(ticks: str, time: str) -> str:

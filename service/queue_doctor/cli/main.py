@@ -187,6 +187,9 @@ def grants(
         bool, typer.Option("--stats", help="Also let it see other roles' transactions and statements, and sequences.")
     ] = False,
     write: Annotated[bool, typer.Option("--write", help="The separate role that actions write as.")] = False,
+    database: Annotated[
+        str | None, typer.Option(help="A database of the config file, or default. By default, the first.")
+    ] = None,
 ) -> None:
     """Print SQL for a least-privilege role."""
     settings = start(needs_database=False)
@@ -197,12 +200,14 @@ def grants(
     except ValueError as error:
         raise BadArgumentError(f"--role and --schema take a name, and {error}.") from None
     backend = backend or settings.backend
+    if entry := settings.config.databases.get(database or ""):
+        backend, schema = backend or entry.backend, schema or entry.schema_
     chosen = next((each for each in BACKENDS if backend in (None, each.name)), None)
     if chosen is None:
         raise BadArgumentError(f"--backend takes one of: {', '.join(each.name for each in BACKENDS)}.")
-    found = asyncio.run(_find_schemas(settings.model_copy(update={"schema_": schema, "backend": backend})))
+    found = asyncio.run(_find_schemas(settings.model_copy(update={"schema_": schema, "backend": backend}), database))
     if not found:
-        found = [(each.table.schema, MappedTable(each)) for each in settings.config.tables if not each.database]
+        found = [(each.table.schema, MappedTable(each)) for each in settings.config.tables if each.database == database]
     if not found and not chosen.usual_schema:
         raise BadArgumentError(
             "No home-made job table was found. Set QUEUE_DOCTOR_DATABASE_URL to any role that can connect, or "
@@ -236,10 +241,14 @@ def explain(
         print(find_rule(rule).page, end="")
 
 
-async def _find_schemas(settings: Settings) -> list[tuple[str, Backend]]:
+async def _find_schemas(settings: Settings, database: str | None) -> list[tuple[str, Backend]]:
     """Empty where the database cannot be read, as is usual before the role exists."""
     async with Doctor(settings) as doctor:
-        return [(source.schema, source.backend) for survey in (await doctor.survey())[:1] for source in survey.sources]
+        names = [each.name for each in doctor.databases]
+        if database and database not in names:
+            raise BadArgumentError(f"--database takes one of: {', '.join(names) or 'none, as no database is set'}.")
+        surveys = [each for each in await doctor.survey() if database in (None, each.database.name)]
+        return [(source.schema, source.backend) for survey in surveys[:1] for source in survey.sources]
 
 
 def main() -> None:

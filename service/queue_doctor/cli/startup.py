@@ -33,7 +33,8 @@ def start(*, needs_database: bool = True, needs_token: bool = False) -> Settings
     finally:
         # A misspelt name is the likeliest reason for a missing setting.
         warn_of_unknown_variables()
-    if settings.can_write and settings.write_database_url == settings.database_url:
+    read_urls = [settings.database_url, *(entry.url for entry in settings.config.databases.values())]
+    if any(url.address in read_urls for url in settings.write_urls.values()):
         logging.getLogger(__name__).warning(
             "Diagnosis and actions share one role, so only read-only transactions keep diagnosis from writing. "
             "Give each its own: see `queue-doctor grants`."

@@ -67,12 +67,13 @@ class Writable:
         self.holds_raw_bytes = connection.info.parameter_status("server_encoding") == "SQL_ASCII"
 
     @classmethod
-    async def open(cls, address: Address, statement_timeout_ms: int) -> "Writable":
+    async def open(cls, address: Address, setting: str, statement_timeout_ms: int) -> "Writable":
+        """`setting` says where the address was given."""
         try:
             connection = await Connection.connect(**connection_options(address, APPLICATION_NAME))
         except (psycopg.Error, UnicodeError) as error:
             reason = connect_error(address, str(error))
-            raise UnreachableError(f"Nothing was changed. QUEUE_DOCTOR_WRITE_DATABASE_URL: {reason}") from None
+            raise UnreachableError(f"Nothing was changed. {setting}: {reason}") from None
         return cls(connection, address, statement_timeout_ms)
 
     async def close(self) -> None:
@@ -134,7 +135,7 @@ def _write_error(purpose: str, error: psycopg.Error) -> WriteError:
         case "42501":
             return WriteError(f"{lead} {said}. `queue-doctor grants --write` prints the grants that are needed.")
         case "25006" | "0A000":
-            return WriteError(f"{lead} {said}. QUEUE_DOCTOR_WRITE_DATABASE_URL must name the primary.")
+            return WriteError(f"{lead} {said}. The write URL must name the primary.")
         case "57014":
             return _TimedOutError(
                 f"{lead} {said}. Check the database's load, or raise QUEUE_DOCTOR_STATEMENT_TIMEOUT_MS."

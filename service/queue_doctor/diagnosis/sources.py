@@ -30,6 +30,8 @@ class Source:
     """One queue system in one schema of one database."""
 
     name: str
+    database: str
+    """Its name in the config file."""
     schema: str
     backend: Backend
     installation: Installation
@@ -126,7 +128,7 @@ async def survey(
             obstacles.append(UnreadableSource(name, UnsupportedError(found.reason), schema, backend, found.dialect))
             database.seen.setdefault(name, Sighting(schema, backend, None))
         else:
-            sources.append(Source(name, schema, backend, found, catalog, reader, vitals))
+            sources.append(Source(name, database.name, schema, backend, found, catalog, reader, vitals))
             database.seen[name] = Sighting(schema, backend, found)
     for mapped in (each for each in database.tables if all(each is not backend for _, backend, _ in recognised)):
         schema = mapped.mapping.table.schema
@@ -138,7 +140,8 @@ async def survey(
         since = last.missing_since or catalog.now
         if last.installation and last.schema not in ignored_schemas and catalog.now - since < REMOVAL_REPORTED_FOR:
             database.seen[name] = replace(last, missing_since=since)
-            removed.append(Source(name, last.schema, last.backend, last.installation, catalog, reader, None, since))
+            was = (last.schema, last.backend, last.installation)
+            removed.append(Source(name, database.name, *was, catalog, reader, None, since))
     if not sources and not obstacles:
         error_text = _nothing_found(catalog, backends, wanted, schemas)
         obstacles.append(

@@ -6,7 +6,6 @@ from datetime import datetime
 from enum import StrEnum
 
 from queue_doctor.model.dropped import HolderState
-from queue_doctor.model.failures import ErrorClass
 from queue_doctor.model.keys import HeldKey
 from queue_doctor.model.maintenance import Drift
 from queue_doctor.model.queues import StuckLimits
@@ -42,8 +41,6 @@ class ErrorSelector:
     """The backend's own keys for the error's groups."""
     phrase: str | None
     """Text that this error has and the queue's others do not, if there is any. It holds nothing that is masked."""
-    whole_class: ErrorClass | None = None
-    """Set if these are exactly the queue's errors of one class."""
     has_fields: bool = False
     """Whether the error holds values of fields, which takes a longer expression to work out its key."""
 
@@ -67,8 +64,6 @@ class RetryFailed:
     policy: str | None
     """The queue's own, which may limit how many jobs can wait at once."""
     only: Slice | None = None
-    is_all_in_slice: bool = True
-    """Whether the slice seems to leave out no job that has the error."""
 
 
 @dataclass(frozen=True)

@@ -60,5 +60,5 @@ def _marked_as_reused(draft: Draft, age_seconds: int, refusal: OverBudgetError) 
 
 def _may_take(context: Context, name: str, source: Source) -> bool:
     action, operator = next(each.action for each in ACTIONS if each.name == name), source.operator
-    is_allowed = context.doctor.settings.can_write and context.caller.may_take(name)
+    is_allowed = source.database in context.doctor.settings.write_urls and context.caller.may_take(name)
     return bool(is_allowed and action and operator and not operator.why_not(action))

@@ -130,7 +130,7 @@ class Tool(Generic[ArgumentsT, ResultT]):
         if self.action and not context.doctor.settings.can_write:
             raise NotFoundError(
                 f'There is no tool "{self.name}": writes are off. They need QUEUE_DOCTOR_ALLOW_WRITES and '
-                "QUEUE_DOCTOR_WRITE_DATABASE_URL."
+                "QUEUE_DOCTOR_WRITE_DATABASE_URL, or a database's writeUrl in the config file."
             )
         if not self.is_open_to(context.caller):
             raise ForbiddenError(f'The token "{context.caller.name}" lacks the permission "{self.permission}".')

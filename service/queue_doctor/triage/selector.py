@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from queue_doctor.model.failures import ErrorGroup, RawError
 from queue_doctor.model.remedies import ErrorSelector, ShownError
 from queue_doctor.text.untrusted import printable
-from queue_doctor.triage.classify import classify
 from queue_doctor.triage.fingerprint import fixed_phrases, has_field_values
 
 _SHORTEST_PHRASE = 8
@@ -20,10 +19,8 @@ def select_errors(wanted: Sequence[ErrorGroup], in_queue: Sequence[ErrorGroup]) 
             group.key and phrase.lower() not in group.sample.message.lower() for group in others
         ):
             return ErrorSelector(keys, phrase)
-    classes = {classify(group.sample) for group in wanted}
-    is_whole = len(classes) == 1 and all(group.key and classify(group.sample) not in classes for group in others)
     has_fields = any(has_field_values(group.sample) for group in wanted)
-    return ErrorSelector(keys, None, classes.pop() if is_whole else None, has_fields)
+    return ErrorSelector(keys, None, has_fields)
 
 
 def phrases_of(error: RawError) -> list[str]:

@@ -72,11 +72,10 @@ def retry_step(
     # Where the task stands in for the error, the retry keeps to it already.
     is_implied = found and error.is_only_a_task and found.slice.by == "task"
     only = found.slice if found and found.can_be_selected and not is_implied else None
-    is_whole = not (found and only) or found.troubled == found.sampled
     selector, policy = select_errors(error.groups, in_queue), settings.policy if settings else None
     return Advice(
         Risk.RERUNS,
         f"{PLAYBOOKS[error.error_class].retry_when}, retry one job as a trial. If it succeeds, raise the LIMIT to "
         f"{_RETRY_BATCH} and repeat until none is left.",
-        remedies.RetryFailed(queue, selector, start, min(end, snapshot.now), 1, policy, only, is_whole),
+        remedies.RetryFailed(queue, selector, start, min(end, snapshot.now), 1, policy, only),
     )
