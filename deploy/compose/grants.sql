@@ -8,3 +8,4 @@ DO $do$ BEGIN GRANT SELECT ON "pgboss".job_dependency TO "queue_doctor"; EXCEPTI
 DO $do$ BEGIN GRANT SELECT ON "pgboss".instance TO "queue_doctor"; EXCEPTION WHEN undefined_table THEN NULL; END $do$;
 DO $do$ BEGIN GRANT SELECT ON "pgboss".bam TO "queue_doctor"; EXCEPTION WHEN undefined_table THEN NULL; END $do$;
 DO $do$ BEGIN GRANT SELECT ON "pgboss".warning TO "queue_doctor"; EXCEPTION WHEN undefined_table THEN NULL; END $do$;
+DO $do$ BEGIN PERFORM expire_in FROM "pgboss".job LIMIT 0; GRANT SELECT ON "pgboss".archive TO "queue_doctor"; EXCEPTION WHEN undefined_table OR undefined_column THEN NULL; END $do$;

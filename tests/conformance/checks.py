@@ -14,7 +14,11 @@ PLAYED = defaultdict(set)
 """For each rule, the backends that play a scene of it."""
 
 
-def systems(*abilities, rule=None, but=(), needs_job_rows=False, needs_actions=False):
+WAYS_OF_READING = ("pgboss", "pgboss-12.27.0", "graphile", "procrastinate", "pgqueuer", "pgmq", "table", "queen")
+"""Between them they take every path through the shared reader, so they stand for all in a scene about that alone."""
+
+
+def systems(*abilities, rule=None, but=(), among=DRIVERS, needs_job_rows=False, needs_actions=False):
     """Runs a test on each system that claims the rule and declares the abilities."""
     names = [
         name
@@ -22,6 +26,7 @@ def systems(*abilities, rule=None, but=(), needs_job_rows=False, needs_actions=F
         if driver.abilities.issuperset(abilities)
         and (driver.has_job_rows or not needs_job_rows)
         and (driver.backend.operator or not needs_actions)
+        and name in among
         and name not in but
         and (rule is None or find_rule(rule).is_served_by(driver.backend.sections))
     ]

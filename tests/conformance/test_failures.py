@@ -1,6 +1,6 @@
 """Jobs that fail, in every system that claims the rule."""
 
-from tests.conformance.checks import evidence, proof, proves, seen, systems, texts
+from tests.conformance.checks import WAYS_OF_READING, evidence, proof, proves, seen, systems, texts
 
 
 @systems(rule="retry-storm")
@@ -42,7 +42,7 @@ def test_failures_among_many_more_successes_are_no_storm(system):
     assert storm["evidence"]["failureShare"] == 0.25
 
 
-@systems(rule="retry-storm")
+@systems(rule="retry-storm", among=[*WAYS_OF_READING, "bullmq"])
 def test_a_huge_storm_is_counted_exactly_from_a_sample_of_its_errors(system):
     system.fail("mail", 10)
     system.multiply("mail", 2499)

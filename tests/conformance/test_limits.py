@@ -5,7 +5,7 @@ import json
 from queue_doctor.backends.reader import running
 from queue_doctor.backends.reader.read_budget import CLOSER_LOOK, JOBS, URGENT_JOBS
 from queue_doctor.diagnosis.cost import Costs
-from tests.conformance.checks import DRIVERS, evidence, seen, systems
+from tests.conformance.checks import WAYS_OF_READING, evidence, seen, systems
 from tests.support.javascript_endpoint import MOST_REQUESTS, over, postgres_js
 from tests.support.lab import call_tool, gaps
 from tests.support.stand_in import stand_in
@@ -57,7 +57,7 @@ def test_a_timeout_hides_no_storm_or_stuck_job_and_its_read_is_not_sent_again(la
     assert (urgent, "queue-not-draining" in unchecked, {largest, CLOSER_LOOK} & {*reads}) == (spared, True, set())
 
 
-@systems(rule="retry-storm", needs_job_rows=True)
+@systems(rule="retry-storm", needs_job_rows=True, among=WAYS_OF_READING)
 def test_when_even_the_urgent_jobs_time_out_a_storm_is_unchecked(lab, system, monkeypatch):
     fill(lab, system, system.schema)
     claim_pages(system, 50_000)
@@ -68,7 +68,7 @@ def test_when_even_the_urgent_jobs_time_out_a_storm_is_unchecked(lab, system, mo
     assert {JOBS, URGENT_JOBS}.isdisjoint(query.purpose for query in sent)
 
 
-@systems()
+@systems(among=WAYS_OF_READING)
 def test_a_timeout_on_a_small_table_is_not_held_against_it(lab, system, monkeypatch):
     fill(lab, system, system.schema)
     remember_timeouts(monkeypatch, system.largest_read, CLOSER_LOOK, URGENT_JOBS)
@@ -89,7 +89,7 @@ def test_a_timeout_on_a_small_table_is_not_held_against_it(lab, system, monkeypa
     ) == (True,) * 3
 
 
-@systems(rule="retention-window")
+@systems(rule="retention-window", among=WAYS_OF_READING)
 def test_facts_that_move_slowly_are_read_again_only_from_a_small_table(system, monkeypatch):
     as_one_service(monkeypatch)
     system.shift(system.fail("mail", 5), "3 days")
@@ -125,7 +125,7 @@ def test_a_running_service_sees_at_once_that_a_dead_queue_is_gone(system, monkey
     assert seen(system) == []
 
 
-@systems("completions", rule="queue-not-draining")
+@systems("completions", rule="queue-not-draining", among=WAYS_OF_READING)
 def test_a_running_service_looks_closer_at_the_queues_that_are_behind_now(system, monkeypatch):
     as_one_service(monkeypatch)
     claim_pages(system, 5000)
@@ -138,7 +138,7 @@ def test_a_running_service_looks_closer_at_the_queues_that_are_behind_now(system
     seen(system, "queue-not-draining second")
 
 
-@systems(but=[name for name in DRIVERS if name != "oban"])
+@systems(among=["oban"])
 def test_a_bug_in_reading_one_fact_costs_only_the_rules_that_need_it(lab, system, monkeypatch):
     fill(lab, system, system.schema)
     monkeypatch.setattr(running, "cohort_of", lambda row: row["no such column"])

@@ -55,12 +55,13 @@ def assert_costs_only(system, report, names):
     assert unchecked(report) == unchecked(system.report) | lost
 
 
-@pytest.mark.parametrize("name", OWN_COSTS)
-def test_a_revoked_function_or_catalog_costs_only_its_own_fact(system, name):
-    with revoked(system.lab, name):
-        report = system.lab.diagnose()
-    assert_costs_only(system, report, [name])
-    assert all(name in gap["reason"] for gap in gaps(report) if gap["rule"] not in unchecked(system.report))
+def test_a_revoked_function_or_catalog_costs_only_its_own_fact(system):
+    # Those that cost a system nothing are tried together, below. BullMQ reads the most of them.
+    for name in (name for name, costs in OWN_COSTS.items() if system.name in (*costs, "bullmq")):
+        with revoked(system.lab, name):
+            report = system.lab.diagnose()
+        assert_costs_only(system, report, [name])
+        assert all(name in gap["reason"] for gap in gaps(report) if gap["rule"] not in unchecked(system.report))
 
 
 def test_with_all_of_them_revoked_the_faults_are_found_and_the_jobs_are_counted(system):

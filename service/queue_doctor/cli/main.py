@@ -14,6 +14,7 @@ from queue_doctor.cli.tool_commands import add_tool_commands
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Queue = Annotated[str | None, typer.Option(help="Only this queue.")]
+Database = Annotated[str | None, typer.Option(help="A database of the config file. By default, the first.")]
 Source = Annotated[str | None, typer.Option(help="Only this source.")]
 
 app = typer.Typer(
@@ -113,7 +114,7 @@ def check(as_json: AsJson = False) -> int:
 @app.command("map")
 def map_table(
     table: Annotated[str, typer.Argument(metavar="SCHEMA.TABLE", help="A table or a view that holds jobs.")],
-    database: Annotated[str | None, typer.Option(help="One of the config file's. By default, the first.")] = None,
+    database: Database = None,
 ) -> None:
     """Draft the block for a job table of your own."""
     import asyncio
@@ -178,11 +179,12 @@ def grants(
         bool, typer.Option("--stats", help="Also let it see other roles' transactions and statements, and sequences.")
     ] = False,
     write: Annotated[bool, typer.Option("--write", help="The separate role that actions write as.")] = False,
+    database: Database = None,
 ) -> None:
     """Print SQL for a least-privilege role."""
     from queue_doctor.cli.grants import print_grants
 
-    print_grants(role, backend, schema, stats=stats, write=write)
+    print_grants(role, backend, schema, database, stats=stats, write=write)
 
 
 @app.command()

@@ -8,6 +8,7 @@ from queue_doctor.backends.table.mapping import parse_table_name
 from queue_doctor.backends.table.profile import read_profile
 from queue_doctor.cli.startup import start
 from queue_doctor.db.catalog import catalog_query, parse_catalog
+from queue_doctor.diagnosis.databases import database_named
 from queue_doctor.diagnosis.doctor import Doctor
 from queue_doctor.model.errors import BadArgumentError
 from queue_doctor.text import prose
@@ -20,11 +21,7 @@ async def print_draft(table: str, database: str | None) -> None:
     except ValueError as error:
         raise BadArgumentError(f"{prose.sentence(str(error))}.") from None
     async with Doctor(settings) as doctor:
-        names = [each.name for each in doctor.databases]
-        if database not in (None, *names):
-            wrong = str(database)
-            raise BadArgumentError(f'There is no database "{prose.name(wrong)}".{prose.did_you_mean(wrong, names)}')
-        reader = doctor.reader_for(doctor.databases[names.index(database or names[0])])
+        reader = doctor.reader_for(database_named(doctor.databases, database))
         name = await find_table(reader, typed)
         catalog = parse_catalog(await reader.row(catalog_query([name.name])))
         reader.holds_raw_bytes = catalog.holds_raw_bytes

@@ -91,12 +91,12 @@ _READS = """
     SELECT class.oid AS table_id, current_user AS role_name
     UNION
     SELECT need.refobjid, CASE WHEN EXISTS (
-               SELECT FROM pg_catalog.pg_options_to_table(class.reloptions)
+               SELECT FROM pg_options_to_table(class.reloptions)
                WHERE CASE WHEN option_name = 'security_invoker' THEN option_value::boolean END
            ) THEN current_user ELSE pg_get_userbyid(class.relowner) END
-    FROM pg_catalog.pg_rewrite AS definition
-    JOIN pg_catalog.pg_depend AS need ON need.classid = 'pg_catalog.pg_rewrite'::regclass
-         AND need.objid = definition.oid AND need.refclassid = 'pg_catalog.pg_class'::regclass
+    FROM pg_rewrite AS definition
+    JOIN pg_depend AS need ON need.classid = 'pg_rewrite'::regclass
+         AND need.objid = definition.oid AND need.refclassid = 'pg_class'::regclass
     WHERE definition.ev_class = class.oid AND class.relkind = 'v'
 """
 
@@ -106,25 +106,25 @@ SETTING_READERS = ("current_setting({}, true)", "(SELECT setting FROM pg_setting
 
 def _hides_rows(obeys_policies: str) -> str:
     return f"""EXISTS (
-        SELECT FROM ({_READS}) AS reading JOIN pg_catalog.pg_class AS base ON base.oid = reading.table_id
+        SELECT FROM ({_READS}) AS reading JOIN pg_class AS base ON base.oid = reading.table_id
         WHERE base.relrowsecurity AND {obeys_policies}
           AND (base.relforcerowsecurity OR NOT pg_has_role(role_name, base.relowner, 'USAGE'))
           -- Given a table, pg_get_expr would wait for its lock. A constant needs none.
           AND NOT coalesce((
               SELECT bool_and(polpermissive) AND bool_or(CASE WHEN polqual::text LIKE '{{CONST %'
                                                               THEN pg_get_expr(polqual, 0) = 'true' END)
-              FROM pg_catalog.pg_policy
+              FROM pg_policy
               WHERE polrelid = base.oid AND polcmd IN ('r', '*') AND EXISTS (
                   SELECT FROM unnest(polroles) AS role
                   WHERE CASE WHEN role = 0 THEN true ELSE pg_has_role(role_name, role, 'USAGE') END)
           ), false))"""
 
 
-_IN_ITS_SCHEMA = "FROM pg_catalog.pg_class WHERE relnamespace = space.oid"
+_IN_ITS_SCHEMA = "FROM pg_class WHERE relnamespace = space.oid"
 
 # What the backends' own reads use. Each is tried here, so that they can leave out what the server refuses.
 _TRIALS = {
-    "pg_proc": "EXISTS (SELECT FROM pg_catalog.pg_proc)",
+    "pg_proc": "EXISTS (SELECT FROM pg_proc)",
     "pg_relation_size": "pg_relation_size('pg_class')",
     "pg_column_size": "pg_column_size(0)",
 }
@@ -134,7 +134,7 @@ _PARTS = {
     "reported_lag": (
         # With an idle primary the last replayed commit is old, yet nothing is missing.
         """CASE WHEN pg_last_wal_receive_lsn() = pg_last_wal_replay_lsn()
-                 AND EXISTS (SELECT FROM pg_catalog.pg_stat_wal_receiver) THEN 0 END""",
+                 AND EXISTS (SELECT FROM pg_stat_wal_receiver) THEN 0 END""",
         # An Aurora reader shares its writer's storage, and refuses every function about WAL.
         """(SELECT max(replica_lag_in_msec)::float8 / 1000 FROM aurora_replica_status()
             WHERE server_id = aurora_db_instance_identifier())""",
@@ -152,7 +152,7 @@ _PARTS = {
         # Many hosts hide it, so the grants are asked for first, which saves the search for a refusal.
         """has_table_privilege('pg_stat_activity', 'SELECT') AND pg_backend_pid() > 0
            AND has_function_privilege('pg_stat_get_activity(int)', 'EXECUTE')""",
-        "EXISTS (SELECT FROM pg_catalog.pg_stat_activity WHERE pid = pg_backend_pid())",
+        "EXISTS (SELECT FROM pg_stat_activity WHERE pid = pg_backend_pid())",
         "false",
     ),
     "setting": SETTING_READERS,
@@ -167,23 +167,23 @@ _PARTS = {
         "NULL::boolean",
     ),
     "row_security": (
-        _hides_rows("role_name IN (SELECT rolname FROM pg_catalog.pg_roles WHERE NOT (rolsuper OR rolbypassrls))"),
+        _hides_rows("role_name IN (SELECT rolname FROM pg_roles WHERE NOT (rolsuper OR rolbypassrls))"),
         _hides_rows("(role_name <> current_user OR row_security_active(base.oid))"),
         f"class.relrowsecurity OR class.relkind = 'v' AND EXISTS (SELECT {_IN_ITS_SCHEMA} AND relrowsecurity)",
     ),
     "with_partitions": (
-        """FROM pg_catalog.pg_class WHERE oid = ANY (
-               class.oid || ARRAY(SELECT inhrelid FROM pg_catalog.pg_inherits WHERE inhparent = class.oid))""",
+        """FROM pg_class WHERE oid = ANY (
+               class.oid || ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = class.oid))""",
         f"{_IN_ITS_SCHEMA} AND (oid = class.oid OR class.relkind = 'p' AND relispartition AND relkind = 'r')",
     ),
     "pg_index": (
-        """FROM pg_catalog.pg_index JOIN pg_catalog.pg_class ON oid = indexrelid
+        """FROM pg_index JOIN pg_class ON oid = indexrelid
            WHERE indrelid = class.oid AND indisvalid""",
         f"{_IN_ITS_SCHEMA} AND relkind IN ('i', 'I')",
     ),
     "labels": (
-        """(SELECT json_agg(ARRAY[attname, enumlabel]) FROM pg_catalog.pg_attribute
-            JOIN pg_catalog.pg_enum ON enumtypid = atttypid WHERE attrelid = class.oid)""",
+        """(SELECT json_agg(ARRAY[attname, enumlabel]) FROM pg_attribute
+            JOIN pg_enum ON enumtypid = atttypid WHERE attrelid = class.oid)""",
         "NULL::json",
     ),
     **{name: (trial, "NULL") for name, trial in _TRIALS.items()},
@@ -218,13 +218,13 @@ def _statement(is_wanted: str, part: Mapping[str, str]) -> Query:
         SELECT space.nspname AS schema, class.relname AS name, class.relkind = 'v' AS is_view,
                greatest(class.reltuples, 0) AS rows, class.relpersistence = 'u' AS is_unlogged,
                (SELECT json_object_agg(attname, CASE WHEN {part["has_column_privilege"]} THEN atttypid::regtype END)
-                FROM pg_catalog.pg_attribute
+                FROM pg_attribute
                 WHERE attrelid = class.oid AND attnum > 0 AND NOT attisdropped) AS columns,
                {part["readable"]} AS readable, {part["writable"]} AS writable, {part["row_security"]} AS row_security,
                (SELECT sum(greatest(relpages, 0)) {part["with_partitions"]}) AS pages,
                (SELECT json_agg(DISTINCT relname) {part["pg_index"]}) AS indexes, {part["labels"]} AS labels
-        FROM pg_catalog.pg_class AS class
-        JOIN pg_catalog.pg_namespace AS space ON space.oid = class.relnamespace
+        FROM pg_class AS class
+        JOIN pg_namespace AS space ON space.oid = class.relnamespace
         WHERE class.relkind IN ('r', 'p', 'v') AND class.relpersistence <> 't'
           AND {is_wanted}
     """

@@ -11,7 +11,9 @@ from queue_doctor.db.address import Address
 from queue_doctor.db.direct import DirectTransport
 from queue_doctor.db.http_sql import HttpSqlTransport
 from queue_doctor.db.reader import Transport
+from queue_doctor.model.errors import BadArgumentError
 from queue_doctor.settings.variables import Settings
+from queue_doctor.text import prose
 
 DEFAULT_DATABASE = "default"
 
@@ -54,6 +56,14 @@ class Database:
         plain = self.source_name(schema)
         is_first = backend.is_named_after_its_schema and plain not in neighbours.values()
         return neighbours.get(backend.label, plain if is_first else f"{plain}:{backend.label}")
+
+
+def database_named(databases: Sequence[Database], name: str | None) -> Database:
+    """With no name, the first."""
+    if found := next((each for each in databases if name in (None, each.name)), None):
+        return found
+    nearest = prose.did_you_mean(str(name), (each.name for each in databases))
+    raise BadArgumentError(f'There is no database "{prose.name(str(name))}".{nearest}')
 
 
 def databases_for(settings: Settings, earlier: Sequence[Database] = ()) -> list[Database]:

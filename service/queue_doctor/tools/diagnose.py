@@ -90,4 +90,5 @@ def _can_take(name: str, source: Source) -> bool:
 
 
 def _may_take(context: Context, name: str, source: Source) -> bool:
-    return context.doctor.settings.can_write and context.caller.may_take(name) and _can_take(name, source)
+    is_writable = source.database in context.doctor.settings.write_urls
+    return is_writable and context.caller.may_take(name) and _can_take(name, source)

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from types import MappingProxyType
 from uuid import uuid4
 
-from queue_doctor.backends.bullmq import obliterate, statements, targets
+from queue_doctor.backends.bullmq import obliterate, recoveries, statements, targets
 from queue_doctor.backends.bullmq.expressions import NOW
 from queue_doctor.backends.bullmq.privileges import PRIVILEGES, id_sequence_grants
 from queue_doctor.backends.declaration import IdType
+from queue_doctor.backends.job_change import JobChange
 from queue_doctor.backends.operator import Change, Operator, Progress, unmasked
 from queue_doctor.db.catalog import Schema
 from queue_doctor.db.sql import Row, bound
 from queue_doctor.db.transaction import Transaction, for_update
 from queue_doctor.model.changes import Action, JobRef, JobSelection, NewJob, Target
-from queue_doctor.model.errors import ContentionError, NotFoundError
+from queue_doctor.model.errors import BadArgumentError, ContentionError, NotFoundError
+from queue_doctor.model.recoveries import Recovery
+from queue_doctor.model.remedies import Unschedule
 from queue_doctor.text import prose
 
 _OWN_ID = (
@@ -89,6 +92,9 @@ class BullMqOperator(Operator):
                 f"Could not {action} the jobs: BullMQ declined, as a job has just changed. Try again."
             )
 
+    def change_for(self, queue: str, recovery: Recovery) -> JobChange:
+        return recoveries.change_for(self.layout, queue, recovery)
+
     async def plan_add(self, transaction: Transaction, queue: str, job: NewJob) -> Change:
         # A sequence that this role made would be closed to the application, whose every add would then fail.
         own_id = None if (await self._id_sequence(transaction, queue))["can_use"] else f"queue-doctor-{uuid4()}"
@@ -128,7 +134,10 @@ class BullMqOperator(Operator):
 
         return Change(count, carry_out)
 
-    async def plan_unschedule(self, transaction: Transaction, queue: str, scheduler_id: str) -> Change:
+    async def plan_unschedule(self, transaction: Transaction, removal: Unschedule) -> Change:
+        if removal.in_favour_of or removal.expression is not None:
+            raise BadArgumentError("Leave out ifCron and keptIds: they are for pg-boss.")
+        queue, [scheduler_id] = removal.queue, removal.keys
         layout, lock = self.layout, for_update(transaction)
         in_queue = f"FROM {layout.table('scheduler')} WHERE queue = {bound(queue)}"
         [scheduler_id] = await unmasked(transaction, "scheduler_id", in_queue, [scheduler_id])

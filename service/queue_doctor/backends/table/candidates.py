@@ -12,7 +12,7 @@ from queue_doctor.db.sql import bound, query, rows_as_json
 _OF_WORK = ("dueAt", "startedAt", "heartbeatAt", "leaseEndsAt", "attempts", "worker", "error")
 """A status and a creation time fit any table of orders, so it must have one of these too."""
 _TELLING = (*_OF_WORK, "state", "queue", "payload", "maxAttempts")
-_QUEUE_LIKE = re.compile("job|queue|task|outbox|inbox|work", re.I)
+_QUEUE_LIKE = re.compile("job|queue|task|outbox|inbox|(?<!net)work(?!out)", re.I)
 _ENOUGH = 4
 """Kinds of telling column. A name such as `jobs` counts for two."""
 _MOST_TABLES = 2000
