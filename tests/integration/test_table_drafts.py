@@ -45,7 +45,8 @@ ORDINARY = {
         ("queued", "running", "finished", "failed"),
     ),
     "public.outbox": (
-        """CREATE TABLE outbox (id bigserial PRIMARY KEY, topic text, body text, created_at timestamptz,
+        """CREATE DOMAIN moment AS timestamptz;
+           CREATE TABLE outbox (id bigserial PRIMARY KEY, topic text, body text, created_at moment,
                locked_at timestamptz, processed_at timestamptz, failed_at timestamptz, error text)""",
         """INSERT INTO outbox (topic, created_at, locked_at, processed_at, failed_at, error) VALUES (
                %(queue)s, %(at)s, %(running)s, CASE WHEN %(state)s = 'done' THEN %(at)s END,

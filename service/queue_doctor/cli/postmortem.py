@@ -67,10 +67,14 @@ class _Incident:
 
     @property
     def began_at(self) -> datetime:
-        return min(fault.first.at for fault in self.faults)
+        findings = [fault for fault in self.faults if fault.first.finding_id]
+        return min(fault.first.at for fault in findings or self.faults)
 
     def end(self, now: datetime) -> datetime:
-        return max(now if fault.is_open else fault.events[-1].at for fault in self.faults)
+        findings = [fault for fault in self.faults if fault.first.finding_id]
+        # A sign may be dated by the start of its hour.
+        ends = (now if fault.is_open else fault.events[-1].at for fault in findings)
+        return max(ends, default=self.faults[-1].first.at + timedelta(hours=1))
 
     def touches(self, event: TimelineEvent) -> bool:
         places = {(each.source, each.queue) for fault in self.faults for each in fault.events}
@@ -133,7 +137,7 @@ def _written_up(number: int, incident: _Incident, events: Sequence[TimelineEvent
     findings = [fault for fault in faults if fault.first.finding_id]
     roots = [fault for fault in findings if not fault.cause_id]
     yield f"## {number}. {inline((roots or faults)[0].name)}"
-    first = min(faults, key=lambda fault: fault.first.at).first
+    first = min(findings or faults, key=lambda fault: fault.first.at).first
     is_cut = first.finding_id and first.kind is not EventKind.FINDING_BEGAN
     yield f"**Began:** {'before this timeline starts. It is first on record at ' * bool(is_cut)}{prose.moment(began)}."
     if any(fault.is_open for fault in faults):

@@ -32,6 +32,7 @@ _FOR_PROGRAMS = ("findingId", "causeId", "delayed")
 _SENTENCES = ("settings", "headline", "note", "message", "error", "summary", "line")
 """The columns that are first to get a line of their own under the row."""
 _FIRST = ("at", "time", "source", "queue", "id", "key", "state", "stuck", "oldestWaitSeconds", "ageSeconds")
+_FEW = 5
 _GAP = "  "
 
 
@@ -43,7 +44,10 @@ def render_answer(answer: Mapping[str, Any], tool: Mapping[str, Any], terminal: 
         )
     if "summary" in answer:
         terminal.say(answer["summary"], style="bold")
-    skipped = (*_SAID_ELSEWHERE, *_IN_THE_SUMMARY * tool["isAction"])
+    skipped = [*_SAID_ELSEWHERE, *_IN_THE_SUMMARY * tool["isAction"]]
+    if tool["isAction"]:
+        # A sample helps to decide. Afterwards, a few ids say which jobs to watch.
+        skipped += ["succeeded"] if answer["dryRun"] else ["sample", *["succeeded"] * (answer["count"] > _FEW)]
     fields = {key: value for key, value in answer.items() if key not in skipped}
     tables = {key: rows for key, rows in fields.items() if key not in _DOCUMENTS and _is_table(rows)}
     plain = {key: value for key, value in fields.items() if key not in tables and is_known(value)}

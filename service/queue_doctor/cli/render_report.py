@@ -74,7 +74,8 @@ def _finding(entry: Entry, report: Report, terminal: Terminal, detail: _Detail =
             lead = ("" if index else label).ljust(_LABEL_WIDTH)
             lines.extend(terminal.paragraph(text, lead=lead, lead_style="dim", most=most))
 
-    labelled("What", [] if is_short else [finding.summary])
+    is_in_the_overview = detail > _Detail.EVERYTHING and len(finding.summary) < 2 * terminal.width
+    labelled("What", [] if is_short or is_in_the_overview else [finding.summary])
     labelled("Cause", [prose.sentence(f"{entry.role}.")] if finding.caused_by else [])
     labelled("Story", [finding.story] if finding.story else [], 3 if is_short else 1000)
     if finding.silenced:

@@ -33,8 +33,9 @@ def flag(argument: str) -> str:
 
 def with_flags(text: str, tool: Mapping[str, Any]) -> str:
     """A tool's own words, with its arguments spelt as they are typed."""
-    names = "|".join(name for name in tool["arguments"] if not name.islower())
-    return re.sub(rf'(?<![\w"-])({names})\b', lambda found: flag(found[1]), text) if names else text
+    # One that is also a plain word counts only after "pass".
+    names = "|".join(f"(?<=[Pp]ass ){name}" if name.islower() else name for name in tool["arguments"])
+    return re.sub(rf'(?<![\w"-])({names})\b(?!=)', lambda found: flag(found[1]), text) if names else text
 
 
 def command_line(tool: str, arguments: Mapping[str, Any], width: int) -> str:

@@ -100,6 +100,8 @@ _READS = """
     WHERE definition.ev_class = class.oid AND class.relkind = 'v'
 """
 
+BASE_TYPE = "coalesce((SELECT nullif(typbasetype, 0) FROM pg_type WHERE oid = atttypid), atttypid)::regtype"
+"""The type of a row of pg_attribute. For a domain, the type that it is made from."""
 SETTING_READERS = ("current_setting({}, true)", "(SELECT setting FROM pg_settings WHERE name = {})", "NULL::text")
 """The ways to read a setting, best first, with a place for its name."""
 
@@ -217,7 +219,7 @@ def _statement(is_wanted: str, part: Mapping[str, str]) -> Query:
     tables = f"""
         SELECT space.nspname AS schema, class.relname AS name, class.relkind = 'v' AS is_view,
                greatest(class.reltuples, 0) AS rows, class.relpersistence = 'u' AS is_unlogged,
-               (SELECT json_object_agg(attname, CASE WHEN {part["has_column_privilege"]} THEN atttypid::regtype END)
+               (SELECT json_object_agg(attname, CASE WHEN {part["has_column_privilege"]} THEN {BASE_TYPE} END)
                 FROM pg_attribute
                 WHERE attrelid = class.oid AND attnum > 0 AND NOT attisdropped) AS columns,
                {part["readable"]} AS readable, {part["writable"]} AS writable, {part["row_security"]} AS row_security,

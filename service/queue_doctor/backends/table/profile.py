@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.backends.table.columns import JSONS, NUMBERS, TIMES, WITHOUT_ZONE
 from queue_doctor.backends.table.mapping import TableName
-from queue_doctor.db.catalog import Catalog, Table
+from queue_doctor.db.catalog import BASE_TYPE, Catalog, Table
 from queue_doctor.db.reader import Reader
 from queue_doctor.db.sql import Row, after_dot, bound, epoch, query, rows_as_json
 from queue_doctor.model.errors import ReadError
@@ -74,7 +74,7 @@ async def read_profile(reader: Reader, catalog: Catalog, name: TableName) -> Pro
     table, layout = schema.tables[name.name], SchemaLayout(schema)
     own = f"(SELECT oid FROM pg_catalog.pg_class WHERE relnamespace = {layout.oid} AND relname = {bound(name.name)})"
     columns = f"""
-        SELECT attname AS name, atttypid::regtype::text AS type, attnotnull AS is_required,
+        SELECT attname AS name, {BASE_TYPE}::text AS type, attnotnull AS is_required,
                coalesce(pg_get_expr(adbin, adrelid), typdefault) AS default_sql,
                (SELECT string_agg(pg_get_constraintdef(oid), ' ') FROM pg_catalog.pg_constraint
                 WHERE contype = 'c'
