@@ -82,6 +82,8 @@ class BullMq(Backend):
         "A handler that hangs in a live process keeps its lock, so it is not called stuck. stuck_jobs lists by age.",
         "Dropped adds are known only from recent events. addBulk() writes none for a jobId that is taken.",
         "Retries and retention are set on each job or worker, so a queue has no such settings to show.",
+        "A worker is known by its session's name, which holds no schema, so it counts for every queue of that name.",
+        "With a custom backoff or jitter, moveToDelayed() after a failure looks like another failure.",
         "Job times come from the clocks of the application's hosts, and are compared with the database's.",
     )
     verified_versions = VERIFIED_VERSIONS

@@ -48,7 +48,9 @@ class Cortex(Backend):
         "The bus records neither who took a message nor when. A message is stuck once it is 6 minutes past its "
         "timeout, since recover_timeouts() is meant to run every 5. Its runs are not recorded either.",
         "A message keeps only its latest error, and a timeout records none. Failures are counted once per message.",
-        "Attempts are a minimum: the timeout that sends a message to its dead-letter queue is not counted.",
+        "A timeout and a requeue with no reason look the same.",
+        "Attempts are a minimum: the timeout that sends a message to its dead-letter queue is not counted. Older "
+        "revisions also release a timed-out dead letter uncounted, so that loop shows only while it is processing.",
         "A dead letter counts as failed in the queue that it came from, and as waiting in the one that holds it.",
         "Archived messages count as completed, though a clean-up by hand looks the same. Deleted ones leave no trace.",
         "Rows in a state that no function writes are never delivered, and are in no count. "

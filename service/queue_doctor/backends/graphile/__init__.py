@@ -73,6 +73,7 @@ class Graphile(Backend):
         "A job keeps only its latest error. Failures are counted once per job, not per attempt.",
         "A failure is not timed. Its time is worked out from the backoff, and is off if the job was rescheduled since.",
         "Workers leave no record, so a dead worker's job looks like a long one until it is old enough to be stuck.",
+        "A replaced job is inferred from when its row changed, so a dead one edited by hand can look the same.",
     )
     verified_versions = VERIFIED_VERSIONS
     verified_against = "graphile-worker 0.16.6, 0.17.3 and 0.18.0"

@@ -63,6 +63,10 @@ class PgBoss(Backend):
         "Only a job's last failure is timed. One that awaits a retry is dated by the start of that attempt.",
         "Finished jobs are deleted after their queue's retention, 7 days by default. Nothing older can be seen.",
         "A send that a key or a policy forbids leaves no trace, so it shows only as arrivals that fall or stop.",
+        "While a live worker with localConcurrency above 1 is busy, a job taken since its process started is not put "
+        "down to a dead process. It goes by its heartbeat or expiry.",
+        "Batch size is inferred from completed jobs. With none, keys that collide in a batch look like no worker.",
+        "Before 12.40 the supervisor's interval is not stored, so its silence is a warning only once work is overdue.",
     )
     verified_versions = VERIFIED_VERSIONS
     verified_against = "pg-boss 10.4.2, 11.1.2, 12.27.0 and 12.40.0"

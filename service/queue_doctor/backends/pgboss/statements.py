@@ -284,7 +284,11 @@ def _letters(layout: Layout) -> str:
 
 
 def as_configured(layout: Layout) -> str:
-    """pg-boss hashes its `schema` option, with the quotes if the name needs them."""
+    """pg-boss hashes its `schema` option, with the quotes if the name needs them.
+
+    An option with capitals and no quotes hashes differently from the folded name that we see. Those workers get no
+    notification from us, and wait for their next poll.
+    """
     name = layout.schema.name
     return name if re.fullmatch(r"[a-z_][a-z0-9_]*", name) else f'"{name}"'
 

@@ -61,6 +61,7 @@ class PgBoss10(Backend):
         "Finished jobs are archived after 12 hours and deleted 7 days later, by default. The real periods are set in "
         "code, so the default is what is shown as a queue's retention.",
         "A send that a key or a policy forbids leaves no trace, so it shows only as arrivals that fall or stop.",
+        "The supervisor's interval is not stored, so its silence is a warning only once work is overdue.",
     )
     verified_versions = VERIFIED_VERSIONS
     verified_against = "pg-boss 10.4.2"

@@ -81,8 +81,8 @@ class Queen(Backend):
         "dead-lettered, once per group.",
         "A group's lag leaves out partitions that it has never polled, unless they were made after it subscribed to "
         "the whole queue. Others that no group has polled count apart.",
-        "No time of the last acknowledgement is kept, so a group that takes no leases and is behind looks stopped "
-        "until a service has two readings of it.",
+        "No time of the last acknowledgement is kept, so a group that takes no leases (autoAck) and is behind looks "
+        "stopped until a service has two readings of it.",
         "With delayedProcessing, a partition's unread messages all count as due once the first of them is.",
     )
     why_no_actions = "Queen is changed through its broker, not its tables. A finding's recovery gives the call to make."
