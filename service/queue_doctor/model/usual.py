@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from queue_doctor.model.snapshot import Section
 
 HOUR = 3600
+
+
+def moment_of(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 class Hour(NamedTuple):
@@ -81,6 +85,11 @@ class Usual:
     worst_restarts_per_job: float = 0
     most_restarts_per_hour: float = 0
     retrying: float = 0
+
+    @property
+    def longest_delay(self) -> float:
+        """How long work is left at this time, whether it waits its turn or nothing is started."""
+        return max(self.longest_wait, self.longest_stop)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from queue_doctor.model.queues import Counts, JobCounts, Queues
 from queue_doctor.model.runs import RunningTasks, Runs
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
-from queue_doctor.model.usual import HOUR, Usual, Usuals
+from queue_doctor.model.usual import HOUR, Usual, Usuals, moment_of
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
 from queue_doctor.rules.shared.merge_findings import combine
 from queue_doctor.rules.shared.rule import rule
@@ -18,7 +18,6 @@ from queue_doctor.rules.shared.usual import (
     BEYOND_THE_USUAL,
     Series,
     is_clockwork,
-    moment_of,
     series_by_queue,
     task_evidence,
 )

@@ -12,7 +12,7 @@ from queue_doctor.model.runs import NO_TASK, FailingTask, FailingTasks, Runs
 from queue_doctor.model.slices import Slices
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Thresholds, Tuning
-from queue_doctor.model.usual import HOUR, Usuals
+from queue_doctor.model.usual import HOUR, Usuals, moment_of
 from queue_doctor.model.verdict import Advice, BlindSpot, CauseHints, Problem, Risk, Severity
 from queue_doctor.rules.shared import shared_keys
 from queue_doctor.rules.shared.failed_work import avoid_for, first_steps, retry_step, slice_of
@@ -25,7 +25,6 @@ from queue_doctor.rules.shared.usual import (
     NO_USUAL,
     Series,
     is_clockwork,
-    moment_of,
     name_of,
     slice_evidence,
     slice_sentence,

@@ -6,11 +6,11 @@ from queue_doctor.model.effects import Effect
 from queue_doctor.model.runs import Runs
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
-from queue_doctor.model.usual import Usuals
+from queue_doctor.model.usual import Usuals, moment_of
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
 from queue_doctor.rules.shared.rule import rule
 from queue_doctor.rules.shared.streaks import worst_streak
-from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, Series, moment_of, series_by_queue, task_evidence
+from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, Series, series_by_queue, task_evidence
 from queue_doctor.signs.hours import summed
 from queue_doctor.signs.now import finished_since
 from queue_doctor.text import prose

@@ -11,7 +11,7 @@ from queue_doctor.model.runs import Run, RunningTasks, Runs
 from queue_doctor.model.slices import Slices
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Tuning
-from queue_doctor.model.usual import HOUR, Usuals
+from queue_doctor.model.usual import HOUR, Usuals, moment_of
 from queue_doctor.model.verdict import Advice, BlindSpot, CauseHints, Problem, Risk, Severity
 from queue_doctor.rules.shared import shared_keys
 from queue_doctor.rules.shared.rule import rule
@@ -21,7 +21,6 @@ from queue_doctor.rules.shared.usual import (
     LongRuns,
     Series,
     find_long_runs,
-    moment_of,
     name_of,
     series_by_queue,
     task_evidence,

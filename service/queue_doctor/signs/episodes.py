@@ -1,7 +1,7 @@
 """Finds the past stretches in which one of a queue's signs was far from its usual, for the timeline."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from enum import Enum, auto
 from functools import partial, reduce
 from itertools import groupby, pairwise
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from queue_doctor.model.runs import Run
 from queue_doctor.model.thresholds import Thresholds
-from queue_doctor.model.usual import HOUR, Hour, Usual
+from queue_doctor.model.usual import HOUR, Hour, Usual, moment_of
 from queue_doctor.signs.hours import hour_of, merged, summed, typical_run
 from queue_doctor.signs.usual import usual_in, whole_record
 from queue_doctor.text import prose
@@ -72,9 +72,11 @@ def _episodes(
 
     def told(sign: Sign, together: Sequence[int], times: Sequence[float], what: str) -> Episode:
         began, ended = (min(times), max(times)) if times else (together[0] * HOUR, (together[-1] + 1) * HOUR)
-        since = f", from about {prose.moment(_time(began))}" * (began < start.timestamp())
-        until = f", until about {prose.moment(_time(ended))}" * (ended < now and ended - began >= _MINUTE)
-        return Episode(sign, _time(min(began, now)), _time(min(ended, now)), f"In {name}, {what}{since}{until}.")
+        since = f", from about {prose.moment(moment_of(began))}" * (began < start.timestamp())
+        until = f", until about {prose.moment(moment_of(ended))}" * (ended < now and ended - began >= _MINUTE)
+        return Episode(
+            sign, moment_of(min(began, now)), moment_of(min(ended, now)), f"In {name}, {what}{since}{until}."
+        )
 
     def within(together: Sequence[int]) -> list[Run]:
         return [run for run in runs if together[0] <= hour_of(run.finished_at) <= together[-1]]
@@ -149,7 +151,3 @@ def _episodes(
 
 def _gap(usual: Usual) -> float:
     return HOUR / usual.mean_arrivals_per_hour if usual.mean_arrivals_per_hour else float("inf")
-
-
-def _time(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)

@@ -56,7 +56,7 @@ def usual_signs(usual: Usual) -> Signs:
     arrivals = None if usual.failed_share is None else usual.arrivals_per_hour
     return Signs(
         arrivals_per_minute=60 * arrivals / HOUR if arrivals is not None else None,
-        wait_seconds=max(usual.wait, usual.longest_wait, usual.longest_stop),
+        wait_seconds=max(usual.wait, usual.longest_delay),
         run_seconds=usual.run,
         failed_share=usual.failed_share,
         starts_per_job=None if usual.restarts_per_job is None else 1 + usual.restarts_per_job,

@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from operator import attrgetter
 from statistics import median, median_high, median_low
 
 from queue_doctor.model.runs import Run
-from queue_doctor.model.usual import HOUR, Hour, Usual
+from queue_doctor.model.usual import HOUR, Hour, Usual, moment_of
 from queue_doctor.signs.hours import hour_of, hours_of, merged, most_at_once, typical_run
 
 DAY, WEEK, WEEKS_KEPT = 24, 168, 5
@@ -217,7 +217,7 @@ class _Past:
 
 def _hour_of_week(hour: int) -> int:
     """Counted from Monday, in UTC."""
-    time = datetime.fromtimestamp(hour * HOUR, UTC)
+    time = moment_of(hour * HOUR)
     return time.weekday() * DAY + time.hour
 
 

@@ -16,7 +16,7 @@ from queue_doctor.model.runs import Runs
 from queue_doctor.model.slices import DueJobs
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
-from queue_doctor.model.usual import HOUR
+from queue_doctor.model.usual import HOUR, moment_of
 from queue_doctor.model.verdict import Severity
 from queue_doctor.rules.shared.crowding import find_crowding
 from queue_doctor.rules.shared.keys import find_blocked_keys, is_certain
@@ -24,7 +24,7 @@ from queue_doctor.rules.shared.outlook import Change, Outlook, outlook_of
 from queue_doctor.rules.shared.pace import has_moved_on, trend_of, was_just_resumed
 from queue_doctor.rules.shared.slots import SlotUse, end_of_stop, slot_use
 from queue_doctor.rules.shared.stuck import find_stuck
-from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, NO_USUAL, find_long_runs, moment_of, usual_for
+from queue_doctor.rules.shared.usual import BEYOND_THE_USUAL, NO_USUAL, find_long_runs, usual_for
 from queue_doctor.signs.now import finished_since
 from queue_doctor.signs.usual import may_be_the_weekend
 from queue_doctor.text import prose
@@ -164,7 +164,7 @@ class BacklogReader:
         if usual is None or backlog.group:
             return None
         if usual.days or self.is_usual(backlog):
-            return max(usual.longest_wait, usual.longest_stop)
+            return usual.longest_delay
         # A short record of long waits may be of nothing but this backlog.
         return usual.wait if LONG * usual.wait < (self._now - backlog.oldest_due_at).total_seconds() else None
 
@@ -175,7 +175,7 @@ class BacklogReader:
             return False
         waited, stopped = ((self._now - at).total_seconds() for at in (backlog.oldest_due_at, stopped_at(backlog)))
         if self.is_moving(backlog):
-            is_as_long = waited <= BEYOND_THE_USUAL * max(usual.longest_wait, usual.longest_stop)
+            is_as_long = waited <= BEYOND_THE_USUAL * usual.longest_delay
             arrivals = max(usual.most_arrivals_per_hour, (usual.arrivals_per_hour or 0) * waited / HOUR)
             is_as_deep = usual.arrivals_per_hour is None or backlog.due <= thresholds.unusual_factor * arrivals
             return is_as_long and is_as_deep and not self._is_slower_than_usual(backlog)

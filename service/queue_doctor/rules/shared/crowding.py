@@ -73,5 +73,5 @@ def _was_just_served(snapshot: Snapshot, tuning: Tuning, backlog: QueueBacklog) 
 
 def _is_late(snapshot: Snapshot, tuning: Tuning, queue: str, task: DueTask) -> bool:
     usual, waited = usual_for(snapshot, queue), (snapshot.now - task.oldest_due_at).total_seconds()
-    usual_wait = BEYOND_THE_USUAL * max(usual.longest_wait, usual.longest_stop) if usual else 0
+    usual_wait = BEYOND_THE_USUAL * usual.longest_delay if usual else 0
     return not task.is_low_priority and waited > max(tuning.for_queue(queue).not_draining_after_seconds, usual_wait)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import pairwise
 
 from queue_doctor.model.runs import NO_TASK, Run, RunningTask, RunningTasks, Runs
@@ -21,10 +20,6 @@ _FEW_RUNS = 10
 def usual_for(snapshot: Snapshot, queue: str, task: str | None = None) -> Usual | None:
     usuals = snapshot.get(Usuals)
     return usuals.of(queue, task) if usuals else None
-
-
-def moment_of(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
 
 
 def is_clockwork(times: Sequence[float]) -> bool:
