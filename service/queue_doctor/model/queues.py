@@ -42,6 +42,11 @@ class Queues(Section):
     """If so, a queue with no `supervised_at` has never been supervised."""
 
 
+def settings_of(snapshot: Snapshot, queue: str) -> Queue | None:
+    queues = snapshot.get(Queues)
+    return queues.by_name.get(queue) if queues else None
+
+
 @dataclass(frozen=True)
 class UnreadQueues(Section):
     """Where each queue has tables of its own, a section can lack some queues and be whole for the rest."""

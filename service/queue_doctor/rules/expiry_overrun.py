@@ -4,7 +4,7 @@ from datetime import timedelta
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.failures import CLOSE_TO_EXPIRY, Ending, Failures, LongFailures, NearExpiries, NearExpiry
-from queue_doctor.model.queues import Queues
+from queue_doctor.model.queues import Queues, settings_of
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
@@ -48,10 +48,10 @@ def expiry_overrun(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
     back from a silent worker count only if that happened on `expiryMinJobs` separate occasions: one crash is not slow
     code.
     """
-    queues, failures, close_calls = snapshot.get(Queues), snapshot.get(Failures), snapshot.get(NearExpiries)
+    failures, close_calls = snapshot.get(Failures), snapshot.get(NearExpiries)
     overruns = find_overruns(snapshot, tuning)
     for close in close_calls.groups if close_calls else ():
-        settings = queues.by_name.get(close.queue) if queues else None
+        settings = settings_of(snapshot, close.queue)
         is_raised = bool(settings and (settings.expiry_seconds or 0) > close.expiry_seconds)
         if close.queue not in overruns and close.count >= tuning.for_queue(close.queue).expiry_min_jobs:
             yield _close_call(close, is_raised)
@@ -66,7 +66,7 @@ def expiry_overrun(snapshot: Snapshot, tuning: Tuning) -> Iterator[Problem]:
         runs = sum(group.count for group in groups)
         reclaimed = sum(group.count for group in groups if group.ending is Ending.RECLAIMED)
         expiry = latest.expiry_seconds
-        settings = queues.by_name.get(queue) if queues else None
+        settings = settings_of(snapshot, queue)
         raised = bool(settings and (settings.expiry_seconds or 0) > expiry)
         occasions, thresholds = sum(group.occasions for group in groups), tuning.for_queue(queue)
         # One slow batch fails all of its jobs at the same moment.

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
-from queue_doctor.model.queues import ActiveJobs, Queues
+from queue_doctor.model.queues import ActiveJobs, Queues, settings_of
 from queue_doctor.model.schedules import Schedule, Schedules
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Tuning
@@ -128,8 +128,8 @@ def _queues_at_work(snapshot: Snapshot, tuning: Tuning) -> set[str]:
 
 def _waits_for_a_pause(verdict: Punctuality, snapshot: Snapshot) -> bool:
     """A tick that was already late when its queue was paused has another cause."""
-    queues, name = snapshot.get(Queues), verdict.schedule.queue
-    queue = queues.by_name.get(name) if queues else None
+    name = verdict.schedule.queue
+    queue = settings_of(snapshot, name)
     if not queue or not queue.is_paused:
         return pause_just_ended(name, snapshot)
     return not (

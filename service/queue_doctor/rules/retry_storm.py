@@ -6,7 +6,7 @@ from itertools import takewhile
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.failures import NO_ERROR_STORED, Completions, Ending, ErrorClass, Failures, OlderFailures
-from queue_doctor.model.queues import Queues
+from queue_doctor.model.queues import Queues, settings_of
 from queue_doctor.model.runs import Runs
 from queue_doctor.model.slices import Slices
 from queue_doctor.model.snapshot import Cause, Snapshot
@@ -20,7 +20,6 @@ from queue_doctor.rules.shared.failed_work import (
     digest_of_error,
     first_steps,
     retry_step,
-    settings_of,
     slice_of,
 )
 from queue_doctor.rules.shared.merge_findings import combine

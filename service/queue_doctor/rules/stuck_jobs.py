@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from queue_doctor.model import remedies
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.failures import Ending, ErrorGroup, Failures, LongFailures
-from queue_doctor.model.queues import ActiveCohort, ActiveJobs, Queues, Redeliveries
+from queue_doctor.model.queues import ActiveCohort, ActiveJobs, Queues, Redeliveries, settings_of
 from queue_doctor.model.snapshot import Cause, Snapshot
 from queue_doctor.model.thresholds import Thresholds, Tuning
 from queue_doctor.model.verdict import Advice, BlindSpot, CauseHints, Problem, Risk, Severity
@@ -129,8 +129,8 @@ def _still_stuck(snapshot: Snapshot, queue: str, found: Sequence[ActiveCohort], 
     oldest, sign, count = cohorts[0], _sign(cohorts[0], snapshot), sum(cohort.count for cohort in cohorts)
     sample_ids = [job_id for cohort in cohorts for job_id in cohort.sample_ids][:_SAMPLE_IDS]
     workers = list(dict.fromkeys(worker for cohort in cohorts for worker in cohort.workers))
-    queues = snapshot.get(Queues)
-    supervised_at = queues.by_name[queue].supervised_at if queues and queue in queues.by_name else None
+    queues, settings = snapshot.get(Queues), settings_of(snapshot, queue)
+    supervised_at = settings.supervised_at if settings else None
     # Age alone, with no expiry to hold it against, is never sure enough to wake someone.
     is_certain = sign.basis != "age" or oldest.expiry_seconds is not None
 
@@ -198,8 +198,8 @@ def _supervision(supervised_at: datetime | None, queues: Queues | None, now: dat
 def _taken_back(snapshot: Snapshot, queue: str, groups: Sequence[ErrorGroup]) -> Problem:
     count = sum(group.count - group.retrying for group in groups)
     first_at, last_at = min(group.first_at for group in groups), max(group.last_at for group in groups)
-    queues = snapshot.get(Queues)
-    policy = queues.by_name[queue].policy if queues and queue in queues.by_name else None
+    settings = settings_of(snapshot, queue)
+    policy = settings.policy if settings else None
     error = select_errors(groups, snapshot[Failures].by_queue[queue])
     return Problem(
         subject=[queue],

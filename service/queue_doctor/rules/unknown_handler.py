@@ -5,7 +5,7 @@ from queue_doctor.model import remedies
 from queue_doctor.model.backlog import Backlogs, QueueBacklog
 from queue_doctor.model.effects import Effect
 from queue_doctor.model.failures import Ending, ErrorGroup, Failures
-from queue_doctor.model.queues import Queues
+from queue_doctor.model.queues import Queues, settings_of
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.thresholds import Tuning
 from queue_doctor.model.verdict import Advice, CauseHints, Problem, Risk, Severity
@@ -65,8 +65,8 @@ def _refused(snapshot: Snapshot, queue: str, groups: Sequence[ErrorGroup]) -> Pr
     if count == retrying and not has_lasted:
         return None
     is_serious = count - retrying >= _FEWEST_JOBS or (has_lasted and count >= _FEWEST_JOBS)
-    queues = snapshot.get(Queues)
-    policy = queues.by_name[queue].policy if queues and queue in queues.by_name else None
+    settings = settings_of(snapshot, queue)
+    policy = settings.policy if settings else None
     start = first_at.replace(microsecond=0)
     error = select_errors(groups, snapshot[Failures].by_queue[queue])
     message = display(max(groups, key=lambda group: group.count).sample)

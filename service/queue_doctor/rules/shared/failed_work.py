@@ -6,7 +6,7 @@ from datetime import datetime
 
 from queue_doctor.model import remedies
 from queue_doctor.model.failures import ErrorClass, ErrorGroup
-from queue_doctor.model.queues import Queue, Queues
+from queue_doctor.model.queues import settings_of
 from queue_doctor.model.slices import Slices, TroubledSlice
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.verdict import Advice, Risk
@@ -22,11 +22,6 @@ _OF_ONE_JOB = (ErrorClass.BUG, ErrorClass.VALIDATION, ErrorClass.NOT_FOUND, Erro
 
 def digest_of_error(error: ErrorGroup) -> str:
     return hashlib.sha256(fingerprint(error.sample).encode(errors="replace")).hexdigest()[:16]
-
-
-def settings_of(snapshot: Snapshot, queue: str) -> Queue | None:
-    queues = snapshot.get(Queues)
-    return queues.by_name.get(queue) if queues else None
 
 
 def _key(queue: str, error: Error | None) -> tuple[str, str | None]:

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from itertools import takewhile
 
 from queue_doctor.model.backlog import Backlogs, Hold, QueueBacklog
-from queue_doctor.model.queues import Queues
+from queue_doctor.model.queues import settings_of
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.model.storage import LapsingWork
 from queue_doctor.model.traffic import RECENT_PERIODS, Period, Traffic
@@ -77,8 +77,7 @@ def was_just_resumed(backlog: QueueBacklog, snapshot: Snapshot) -> bool:
 
 def pause_just_ended(name: str, snapshot: Snapshot, group: str | None = None) -> bool:
     """Goes by the queue's own record, or else by the earlier reading."""
-    queues, earlier = snapshot.get(Queues), snapshot.get_earlier(Backlogs)
-    queue = queues.by_name.get(name) if queues else None
+    queue, earlier = settings_of(snapshot, name), snapshot.get_earlier(Backlogs)
     if queue and queue.resumed_at and snapshot.now - queue.resumed_at <= _TIME_TO_POLL:
         return True
     return any(each.group == group and each.hold is Hold.PAUSED for each in (earlier.of_queue(name) if earlier else ()))
@@ -92,8 +91,7 @@ def _as_it_was(backlog: QueueBacklog, snapshot: Snapshot) -> QueueBacklog | None
 
 def _may_have_lapsed(before: QueueBacklog, snapshot: Snapshot) -> bool:
     """Whether retention could have deleted what was its oldest work."""
-    queues = snapshot.get(Queues)
-    queue = queues.by_name.get(before.queue) if queues else None
+    queue = settings_of(snapshot, before.queue)
     kept = queue.keep_waiting_seconds if queue else None
     if kept and (snapshot.now - before.oldest_due_at).total_seconds() >= kept:
         return True

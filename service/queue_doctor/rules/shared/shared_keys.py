@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from queue_doctor.model.failures import ErrorGroup, RawError
-from queue_doctor.model.queues import Queues
+from queue_doctor.model.queues import settings_of
 from queue_doctor.model.snapshot import Snapshot
 from queue_doctor.triage.fingerprint import fingerprint
 
@@ -32,7 +32,6 @@ def error(queue: str, raised: RawError) -> str:
 
 def errors(snapshot: Snapshot, queue: str, groups: Iterable[ErrorGroup]) -> set[str]:
     """In the queue itself, and in the one that takes its dead letters."""
-    queues = snapshot.get(Queues)
-    settings = queues.by_name.get(queue) if queues else None
+    settings = settings_of(snapshot, queue)
     places = [queue, settings.dead_letter] if settings and settings.dead_letter else [queue]
     return {error(place, group.sample) for group in groups for place in places}
