@@ -12,22 +12,15 @@ from queue_doctor.model.changes import Action
 from queue_doctor.model.dropped import HolderState
 from queue_doctor.model.keys import Holder
 from queue_doctor.model.report import ToolCall
-from queue_doctor.model.wire import Input
+from queue_doctor.model.wire import Input, id_as_text, storable
 
 _FIRST, _LAST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9998, 1, 1, tzinfo=UTC)
 
 
-def _storable(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("it cannot contain a NUL character")
-    return text
-
-
 # A job's own times can be infinite, and a finding about it must still have its steps.
 Moment = Annotated[AwareDatetime, AfterValidator(lambda time: min(max(time, _FIRST), _LAST).astimezone(UTC))]
-Text = Annotated[str, AfterValidator(_storable)]
-# Models send a numeric id as a number.
-Id = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+Text = Annotated[str, AfterValidator(storable)]
+Id = Annotated[Text, BeforeValidator(id_as_text)]
 
 
 class Recovery(Input):

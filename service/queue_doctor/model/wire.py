@@ -18,6 +18,17 @@ def rfc3339(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="seconds").replace("+00:00", "Z")
 
 
+def storable(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it cannot contain a NUL character")
+    return text
+
+
+def id_as_text(value: object) -> object:
+    """Models send a numeric id as a number."""
+    return str(value) if type(value) is int else value
+
+
 Time = Annotated[
     datetime, PlainSerializer(rfc3339, when_used="json"), WithJsonSchema({"type": "string", "format": "date-time"})
 ]

@@ -7,14 +7,8 @@ from pydantic import AfterValidator, Field
 
 from queue_doctor.model.errors import BadArgumentError
 from queue_doctor.model.slices import PAYLOAD, TRAITS, Slice
-from queue_doctor.model.wire import Input
+from queue_doctor.model.wire import Input, storable
 from queue_doctor.text.untrusted import MASK
-
-
-def storable(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("it cannot contain a NUL character")
-    return text
 
 
 def _slice_by(text: str) -> str:

@@ -10,14 +10,14 @@ from queue_doctor.actions.outcome import MOST_IDS
 from queue_doctor.actions.result import ActionResult
 from queue_doctor.model.changes import Action, JobSelection
 from queue_doctor.model.errors import BadArgumentError, ConnectionLostError, NotFoundError, RefusedError
+from queue_doctor.model.wire import id_as_text
 from queue_doctor.text import prose
 from queue_doctor.tools.actions.common import ActionArguments, acting, action_result
 from queue_doctor.tools.actions.sweeps import Moment
 from queue_doctor.tools.arguments import Name
 from queue_doctor.tools.tool import Context, action
 
-# Models send a numeric id as a number.
-JobId = Annotated[Name, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+JobId = Annotated[Name, BeforeValidator(id_as_text)]
 
 _PAST = {
     Action.RETRY: "Retried",

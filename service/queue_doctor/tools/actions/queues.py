@@ -10,10 +10,10 @@ from queue_doctor.actions.outcome import Outcome
 from queue_doctor.actions.result import ActionResult
 from queue_doctor.model.changes import Action, NewJob
 from queue_doctor.model.remedies import Unschedule
-from queue_doctor.model.wire import Input
+from queue_doctor.model.wire import Input, storable
 from queue_doctor.text import prose
 from queue_doctor.tools.actions.common import ActionArguments, acting, action_result
-from queue_doctor.tools.arguments import Name, storable
+from queue_doctor.tools.arguments import Name
 from queue_doctor.tools.tool import Context, action
 
 _LARGEST_DATA_BYTES = 60_000
