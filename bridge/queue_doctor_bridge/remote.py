@@ -13,8 +13,6 @@ from queue_doctor_bridge.addresses import may_use_proxy
 from queue_doctor_bridge.errors import ToolError
 from queue_doctor_bridge.settings import Settings
 
-__all__ = ["RemoteTools", "ToolError", "built_in_tools"]
-
 logger = logging.getLogger(__name__)
 
 _LIST_SECONDS = 3

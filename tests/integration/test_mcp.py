@@ -16,7 +16,8 @@ from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from queue_doctor.demo.postgres import free_port
 from queue_doctor.tools import TOOLS
-from queue_doctor_bridge.remote import RemoteTools, ToolError
+from queue_doctor_bridge.errors import ToolError
+from queue_doctor_bridge.remote import RemoteTools
 from queue_doctor_bridge.settings import load_settings
 from tests.support.commands import AUTHORIZED, TOKEN, clean_environment, issue_certificate, script, service, with_client
 from tests.support.lab import required_arguments, variables

@@ -19,15 +19,7 @@ from queue_doctor.diagnosis.sources import Source, tables_of
 from queue_doctor.logs.audit import CallRecord
 from queue_doctor.model.callers import Caller
 from queue_doctor.model.changes import Action
-from queue_doctor.model.errors import (
-    DeniedError,
-    RateLimitedError,
-    ReadError,
-    RefusedError,
-    TooSlowError,
-    UnreachableError,
-    UnsupportedError,
-)
+from queue_doctor.model.errors import DeniedError, ReadError, RefusedError, UnsupportedError
 from queue_doctor.settings.variables import PREFIX, Settings, WriteUrl
 
 MOST_AT_ONCE = 2
@@ -141,9 +133,5 @@ async def _as_the_writer_sees_it(
 
 async def _cluster(reader: Reader) -> str | None:
     """The server's identity. Some hosts refuse it, each in its own words, and then only database names are compared."""
-    try:
-        return str((await reader.row(query("the server's identity", _IDENTITY)))["cluster"])
-    except ReadError as error:
-        if time.monotonic() >= reader.deadline or isinstance(error, RateLimitedError | TooSlowError | UnreachableError):
-            raise
-        return None
+    row = await reader.row_or_refusal(query("the server's identity", _IDENTITY))
+    return None if isinstance(row, ReadError) else str(row["cluster"])

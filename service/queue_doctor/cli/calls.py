@@ -48,7 +48,8 @@ async def connected(settings: "Settings | None" = None, *, for_a_program: bool =
 
 @asynccontextmanager
 async def _remote() -> AsyncIterator[Call]:
-    from queue_doctor_bridge.remote import RemoteTools, ToolError
+    from queue_doctor_bridge.errors import ToolError
+    from queue_doctor_bridge.remote import RemoteTools
     from queue_doctor_bridge.settings import SettingsError, load_settings
 
     try:

@@ -106,7 +106,7 @@ class Reader:
     async def row(self, query: Query) -> Row:
         if isinstance(query, QueryWithFallbacks):
             most_attempts = _MOST_RATIONED_ATTEMPTS if self.transport.is_rate_limited else _MOST_ATTEMPTS
-            return await read_what_is_allowed(self._recall(query), self._row_or_refusal, self._remember, most_attempts)
+            return await read_what_is_allowed(self._recall(query), self.row_or_refusal, self._remember, most_attempts)
         [row] = await self.rows(query)
         return row
 
@@ -117,7 +117,7 @@ class Reader:
             a, b = of_query.allowed_query().text, of_extra.allowed_query().text
             both = f"SELECT (SELECT to_json(a) FROM ({a}) a) a, (SELECT to_json(b) FROM ({b}) b) b"
             try:
-                found = await self._row_or_refusal(Query(f"{query.purpose} and {extra.purpose}", both, query.params))
+                found = await self.row_or_refusal(Query(f"{query.purpose} and {extra.purpose}", both, query.params))
             except TooSlowError as error:
                 return await self.row(query), error
             if not isinstance(found, ReadError):
@@ -135,7 +135,7 @@ class Reader:
     def _remember(self, refusals: Refusals) -> None:
         _refusals.setdefault(self.transport, {})[refusals.query.purpose] = refusals
 
-    async def _row_or_refusal(self, query: Query) -> Row | ReadError:
+    async def row_or_refusal(self, query: Query) -> Row | ReadError:
         try:
             return await self.row(query)
         except ReadError as error:

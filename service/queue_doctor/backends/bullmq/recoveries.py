@@ -7,7 +7,7 @@ from queue_doctor.backends.bullmq import dropped, statements
 from queue_doctor.backends.bullmq import expressions as job
 from queue_doctor.backends.bullmq.outcomes import OUTCOMES
 from queue_doctor.backends.declaration import IdType
-from queue_doctor.backends.job_change import Changed, JobChange, require_arguments
+from queue_doctor.backends.job_change import Changed, JobChange, has_id, require_arguments
 from queue_doctor.backends.layout import SchemaLayout
 from queue_doctor.db.sql import as_shown, is_one_of, literal
 from queue_doctor.model import recoveries as to
@@ -26,7 +26,8 @@ def change_for(layout: SchemaLayout, queue: str, recovery: to.Recovery) -> JobCh
     match recovery:
         case to.ReleaseJobs(job_ids=ids, stuck_at=stuck_at):
             require_arguments(recovery, takes="job_ids stuck_at")
-            return _put_back(layout, f"queue = {name}{'' if ids is None else f' AND {_has_id(ids)}'}", stuck_at)
+            these = "" if ids is None else f" AND {has_id(IdType.TEXT, ids)}"
+            return _put_back(layout, f"queue = {name}{these}", stuck_at)
         case to.FreeKey(holder_state=Holder.GONE, holder_id=holder):
             require_arguments(recovery, needs="holder_id")
             return _delete_ids(
@@ -50,10 +51,6 @@ def change_for(layout: SchemaLayout, queue: str, recovery: to.Recovery) -> JobCh
             holding = Holding(queue, recovery.name, recovery.state, recovery.by_key, recovery.since, recovery.until)
             return (_run_holders if isinstance(recovery, to.RunHolders) else _release_holders)(layout, holding)
     raise BadArgumentError("In BullMQ, free_key is for a holder that is gone. For a running one, use release_jobs.")
-
-
-def _has_id(ids: Sequence[str]) -> str:
-    return is_one_of("id", ids)
 
 
 def _jobs(layout: SchemaLayout) -> Changed:
@@ -124,7 +121,7 @@ def _is_awaited(layout: SchemaLayout, queue: str) -> str:
 def _forget_children(layout: SchemaLayout, queue: str, parent_ids: Sequence[str]) -> JobChange:
     """BullMQ's own function for this needs the child's row. Nothing says when a row went, so the parents are named."""
     jobs, links = layout.name_of("job"), layout.name_of("job_dependency")
-    named = f"queue = {queue} AND {_has_id(parent_ids)}"
+    named = f"queue = {queue} AND {has_id(IdType.TEXT, parent_ids)}"
     is_gone = job.is_gone(layout.name_of, "child_queue", "child_id")
     is_lost = f"parent_queue = {queue} AND status = 'pending'\n    AND {is_gone}"
     return JobChange(
@@ -147,7 +144,7 @@ def _park(layout: SchemaLayout, queue: str, ids: Sequence[str]) -> JobChange:
     # A parked job that kept its deduplication id would have every new job with that id discarded, and would hold back
     # the one that keepLastIfActive has stored. With its stalls forgotten, it is not parked again once it is promoted.
     where = (
-        f"queue = {queue} AND {_has_id(ids)}\n  AND stalled_count > 1\n"
+        f"queue = {queue} AND {has_id(IdType.TEXT, ids)}\n  AND stalled_count > 1\n"
         f"  AND (state IN ('waiting', 'delayed') OR (state = 'active' AND locked_until_ms < {job.NOW}))\n"
         f"  AND NOT EXISTS (SELECT FROM {layout.name_of('scheduler')} WHERE queue = job.queue\n"
         "    AND job.id = 'repeat:' || scheduler_id || ':' || next_run_ms\n"
