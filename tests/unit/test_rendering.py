@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shlex
 import subprocess
 from datetime import UTC, datetime, timedelta
 
@@ -13,6 +14,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 from rich.console import Console
 
+from queue_doctor.cli.main import app
 from queue_doctor.cli.markdown import inline
 from queue_doctor.cli.postmortem import render_postmortem
 from queue_doctor.cli.render_markdown import render_markdown
@@ -172,6 +174,13 @@ def test_a_printed_command_gives_a_shell_the_very_arguments(text):
     _, _, queue, _, ids, flag, _ = subprocess.check_output(["bash", "-c", script]).decode().split("\0")
     assert (queue, json.loads(ids) if ids[0] == "[" else ids.split(","), flag) == (text, [text, "7"], "--dry-run")
     assert all(each.isprintable() for each in line.splitlines())
+
+
+def test_a_printed_command_keeps_the_guard_on_a_schedule_with_no_key(monkeypatch):
+    arguments, calls = {"queue": "mail", "schedulerId": "old", "keptIds": [""]}, []
+    monkeypatch.setattr("queue_doctor.cli.run_tool.run_tool", lambda _, given, **__: calls.append(given))
+    app(shlex.split(command_line("remove_job_scheduler", arguments, 200))[1:], standalone_mode=False)
+    assert calls == [arguments]
 
 
 def timeline(text="mail"):

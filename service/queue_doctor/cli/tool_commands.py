@@ -107,13 +107,12 @@ def _command(tool: Mapping[str, Any]) -> Any:
 
 
 def _value(name: str, value: Any, tool: Mapping[str, Any]) -> Any:
-    """A list has commas between its items, or is given as JSON where an item has one."""
+    """A list has commas between its items, or is given as JSON where an item has one or is empty."""
     kind = tool["arguments"][name]["type"]
     try:
         if kind == "array":
-            return [
-                item for each in value for item in (json.loads(each) if each[:1] == "[" else each.split(",")) if item
-            ]
+            lists = (json.loads(each) if each[:1] == "[" else filter(None, each.split(",")) for each in value)
+            return [item for items in lists for item in items]
         return json.loads(value) if kind == "json" else value
     except (ValueError, RecursionError) as error:
         raise typer.BadParameter(f"{flag(name)} is not valid JSON: {error}.") from None
