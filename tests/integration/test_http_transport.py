@@ -23,10 +23,10 @@ def make_faults(lab):
     return job_id
 
 
-def every_answer(environment, job_id):
+def every_answer(environment, job_id, tools=TOOLS):
     return {
         tool.name: steady(call_tool(environment, tool.name, required_arguments(tool, QUEUE, job_id)))
-        for tool in TOOLS
+        for tool in tools
         if tool.name not in ("get_job_logs", "get_flow", "get_queue_metrics")
     }
 
@@ -46,8 +46,11 @@ def test_every_tool_answers_alike_through_a_javascript_endpoint(each_lab):
 
 def test_every_tool_answers_alike_through_our_own_endpoint(lab):
     job_id = make_faults(lab)
-    with service(lab.environment(sql_token=SQL_TOKEN)) as running:
-        assert every_answer(over(f"{running.url}/api/admin/sql"), job_id) == every_answer(lab.environment(), job_id)
+    # All of the tools at once need more requests than the endpoint takes in a minute.
+    for tools in (TOOLS[::2], TOOLS[1::2]):
+        with service(lab.environment(sql_token=SQL_TOKEN)) as running:
+            through = every_answer(over(f"{running.url}/api/admin/sql"), job_id, tools)
+        assert through == every_answer(lab.environment(), job_id, tools)
 
 
 def test_more_queues_than_its_row_and_parameter_limits(lab):

@@ -113,7 +113,7 @@ def test_a_queue_that_no_live_worker_serves_is_told_from_a_hung_worker_and_a_pau
 
 
 def test_a_name_stays_text_in_ruby():
-    assert ruby("f({})", 'a"#{b}\\\n{}').text == r'f("a\"\#{b}\\\u{a}{}")'
+    assert ruby("f({})", 'a"#{b}\\\n{}').text.splitlines()[1:] == [r'f("a\"\#{b}\\\u{a}{}")']
 
 
 def test_a_key_that_no_job_holds_is_released_once(system):

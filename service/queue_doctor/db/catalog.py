@@ -209,8 +209,9 @@ def is_named(alias: str, names: Collection[str]) -> str:
     return f"({' OR '.join(tests)})"
 
 
-def catalog_query(table_names: Collection[str]) -> QueryWithFallbacks:
-    return with_fallbacks(_PARTS, partial(_statement, is_named("class", table_names)))
+def catalog_query(table_names: Collection[str], *, with_labels: bool = True) -> QueryWithFallbacks:
+    parts = _PARTS if with_labels else {**_PARTS, "labels": _PARTS["labels"][-1:]}
+    return with_fallbacks(parts, partial(_statement, is_named("class", table_names)))
 
 
 def _statement(is_wanted: str, part: Mapping[str, str]) -> Query:

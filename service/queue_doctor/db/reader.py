@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from queue_doctor.db.endpoint_contract import LONGEST_QUERY
 from queue_doctor.db.fallbacks import QueryWithFallbacks, Refusals, read_what_is_allowed
 from queue_doctor.db.raw_text import fetch_as_bytes
 from queue_doctor.db.sql import Query, Row
@@ -111,11 +112,11 @@ class Reader:
         return row
 
     async def row_and_extra(self, query: QueryWithFallbacks, extra: QueryWithFallbacks) -> tuple[Row, Row | ReadError]:
-        """Two queries with the same parameters, in one request where those are rationed. Only the first must work."""
-        if self.transport.is_rate_limited:
-            of_query, of_extra = self._recall(query), self._recall(extra)
-            a, b = of_query.allowed_query().text, of_extra.allowed_query().text
-            both = f"SELECT (SELECT to_json(a) FROM ({a}) a) a, (SELECT to_json(b) FROM ({b}) b) b"
+        """Two queries with the same parameters, in one request if rationed and short enough. Only the first must work."""
+        of_query, of_extra = self._recall(query), self._recall(extra)
+        a, b = of_query.allowed_query().text, of_extra.allowed_query().text
+        both = f"SELECT (SELECT to_json(a) FROM ({a}) a) a, (SELECT to_json(b) FROM ({b}) b) b"
+        if self.transport.is_rate_limited and len(both) <= LONGEST_QUERY:
             try:
                 found = await self.row_or_refusal(Query(f"{query.purpose} and {extra.purpose}", both, query.params))
             except TooSlowError as error:

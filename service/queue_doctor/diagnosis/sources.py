@@ -99,12 +99,14 @@ async def survey(
 ) -> Discovery:
     backends = [backend for backend in BACKENDS if database.backend in (None, backend.name)]
     tables = tables_of([*backends, *database.tables])
+    # Only the states of a home-made table are checked against its enum, and a shorter statement saves requests.
+    catalog_read = catalog_query(tables, with_labels=bool(database.tables))
     vitals: Row | ReadError | None = None
     try:
         if with_vitals:
-            row, vitals = await reader.row_and_extra(catalog_query(tables), vitals_query(tables))
+            row, vitals = await reader.row_and_extra(catalog_read, vitals_query(tables))
         else:
-            row = await reader.row(catalog_query(tables))
+            row = await reader.row(catalog_read)
     except ReadError as error:
         lost = [UnreadableSource(name, error, last.schema) for name, last in sorted(database.seen.items())]
         return Discovery(database, None, [], lost or [UnreadableSource(None, _about(database, error))], reader)
