@@ -4,9 +4,12 @@ import json
 import re
 import shlex
 import tempfile
+from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
 
+from queue_doctor.cli.run_tool import run_tool
 from queue_doctor.model.callers import digest
 from tests.support.commands import TOKEN, clean_environment, run, service
 from tests.support.forked import Forked
@@ -79,6 +82,36 @@ def test_an_action_shows_its_dry_run_and_asks(lab):
     assert ('"token":"ana"' in lab.audit.read_text(), '"event":"intent"' in direct.stderr) == (True, True)
     postmortem = run("timeline", "--format", "markdown", environment=lab.remote).stdout
     assert re.search(r"Began:.*Ended:.*no such mailbox.*25 jobs at its worst.*Retried 2 jobs", postmortem, re.S)
+
+
+@pytest.mark.parametrize("name", ["retry_all_failed", "clean_queue"])
+def test_a_yes_spares_the_jobs_that_fail_while_it_is_awaited(server_url, node, monkeypatch, name):
+    [tool] = (
+        each
+        for each in json.loads(files("queue_doctor.cli").joinpath("tools.json").read_bytes())
+        if each["name"] == name
+    )
+    arguments = {"queue": "mail"} | ({"status": "failed"} if name == "clean_queue" else {})
+    with fresh_lab(server_url, node) as lab:
+        _, _, late = lab.start().fail_jobs("mail", 3)
+        lab.allow_writes()
+        lab.sql("UPDATE pgboss.job SET completed_on = now() - interval '1 minute'")
+        lab.sql("UPDATE pgboss.job SET state = 'active' WHERE id = %s", late)
+
+        def fail_one_more_and_agree():
+            # Cleaning spares the last 10 seconds by itself.
+            lab.sql(
+                "UPDATE pgboss.job SET state = 'failed', completed_on = now() - %s::interval WHERE id = %s",
+                "10 seconds" if name == "clean_queue" else "0",
+                late,
+            )
+            return "y\n"
+
+        for variable, value in lab.environment(actions="retry-all,clean").items():
+            monkeypatch.setenv(variable, value)
+        monkeypatch.setattr("sys.stdin", SimpleNamespace(readline=fail_one_more_and_agree))
+        assert run_tool(tool, arguments, as_json=False, form=None, is_confirmed=False) == 0
+        assert lab.count("mail", "failed") == 1
 
 
 def test_watch_follows_the_queues(lab):

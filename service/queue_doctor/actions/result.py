@@ -43,6 +43,8 @@ class ActionResult(Output):
     """The connection was lost while these were being committed. Look at them before doing anything again."""
     job_id: ShownId | None = Field(default=None, exclude_if=lambda job_id: job_id is None)
     """The id of the job that was added."""
+    confirm_with: dict[str, str] = Field(default={}, exclude_if=lambda arguments: not arguments)
+    """Arguments to add to the real call, so that it spares the jobs that finish after this dry run."""
     sample: list[SampleJob]
     released_parents: list[OtherJob]
     """Jobs that waited only for these, and so can now run. Up to 20."""

@@ -23,6 +23,7 @@ _SAID_ELSEWHERE = (
     "unchecked",
     "leftOut",
     "nextOffset",
+    "confirmWith",
     "summary",
     "notes",
     "total",

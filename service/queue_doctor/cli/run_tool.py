@@ -29,7 +29,9 @@ def run_tool(
     as_json |= form == "json"
     try:
         if tool["isAction"] and not (is_confirmed or arguments.get("dryRun")):
-            _confirm(call_once(tool["name"], {**arguments, "dryRun": True}), tool, to_stderr=as_json)
+            dry_run = call_once(tool["name"], {**arguments, "dryRun": True})
+            _confirm(dry_run, tool, to_stderr=as_json)
+            arguments = arguments | dry_run.get("confirmWith", {})
         answer = call_once(tool["name"], ({"limit": _WHOLE_TIMELINE} if form == "markdown" else {}) | arguments)
     except DoctorError as error:
         if as_json:

@@ -78,9 +78,8 @@ async def retry_all_failed(context: Context, arguments: RetryAllArguments) -> Ac
             is_of_class = arguments.error_class in (None, classify(target.error or RawError("")))
             return is_of_class and (ids is None or target.id in ids)
 
-        return action_result(
-            await JobRun(session, wanted=is_wanted).on_selection(selection, arguments.limit), "retry", "Retried"
-        )
+        outcome = await JobRun(session, wanted=is_wanted).on_selection(selection, arguments.limit)
+        return _ending_at(end, "failedBefore", action_result(outcome, "retry", "Retried"))
 
 
 @action("Clean a queue", Action.CLEAN, is_destructive=True)
@@ -90,7 +89,12 @@ async def clean_queue(context: Context, arguments: CleanArguments) -> ActionResu
     async with acting(context, arguments, Action.CLEAN) as session:
         end = min(arguments.finished_before or session.now, session.now - _JUST_FINISHED)
         selection = JobSelection(arguments.status, end)
-        return action_result(await JobRun(session).on_selection(selection), "delete", "Deleted")
+        outcome = await JobRun(session).on_selection(selection)
+        return _ending_at(end, "finishedBefore", action_result(outcome, "delete", "Deleted"))
+
+
+def _ending_at(end: datetime, argument: str, result: ActionResult) -> ActionResult:
+    return result.model_copy(update={"confirm_with": {argument: end.isoformat()}}) if result.dry_run else result
 
 
 async def _refuse_in_a_storm(context: Context, source: Source, queue: str) -> None:
