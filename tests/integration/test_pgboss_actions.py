@@ -59,7 +59,7 @@ class Site:
         rehearsal = self.lab.act(tool, queue=queue, dryRun=True, **arguments)
         assert self.contents() == before
         result = self.lab.act(tool, queue=queue, **arguments)
-        for field in rehearsal.keys() - {"summary", "dryRun"}:
+        for field in rehearsal.keys() - {"summary", "dryRun", "confirmWith"}:
             assert result[field] == rehearsal[field], field
         return result
 
