@@ -209,18 +209,20 @@ def is_named(alias: str, names: Collection[str]) -> str:
     return f"({' OR '.join(tests)})"
 
 
-def catalog_query(table_names: Collection[str], *, with_labels: bool = True) -> QueryWithFallbacks:
-    parts = _PARTS if with_labels else {**_PARTS, "labels": _PARTS["labels"][-1:]}
-    return with_fallbacks(parts, partial(_statement, is_named("class", table_names)))
+def catalog_query(table_names: Collection[str], *, with_user_types: bool = True) -> QueryWithFallbacks:
+    """`with_user_types` also reads what each enum can hold and what each domain is made from."""
+    parts = _PARTS if with_user_types else {**_PARTS, "labels": _PARTS["labels"][-1:]}
+    column_type = BASE_TYPE if with_user_types else "atttypid::regtype"
+    return with_fallbacks(parts, partial(_statement, is_named("class", table_names), column_type))
 
 
-def _statement(is_wanted: str, part: Mapping[str, str]) -> Query:
+def _statement(is_wanted: str, column_type: str, part: Mapping[str, str]) -> Query:
     setting = part["setting"].format
     # pg_attribute, because information_schema hides the tables that the role has no grant on.
     tables = f"""
         SELECT space.nspname AS schema, class.relname AS name, class.relkind = 'v' AS is_view,
                greatest(class.reltuples, 0) AS rows, class.relpersistence = 'u' AS is_unlogged,
-               (SELECT json_object_agg(attname, CASE WHEN {part["has_column_privilege"]} THEN {BASE_TYPE} END)
+               (SELECT json_object_agg(attname, CASE WHEN {part["has_column_privilege"]} THEN {column_type} END)
                 FROM pg_attribute
                 WHERE attrelid = class.oid AND attnum > 0 AND NOT attisdropped) AS columns,
                {part["readable"]} AS readable, {part["writable"]} AS writable, {part["row_security"]} AS row_security,

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from queue_doctor.db.endpoint_contract import LONGEST_QUERY
 from queue_doctor.db.fallbacks import QueryWithFallbacks, Refusals, read_what_is_allowed
 from queue_doctor.db.raw_text import fetch_as_bytes
-from queue_doctor.db.sql import Query, Row
+from queue_doctor.db.sql import Query, Row, compact
 from queue_doctor.model.errors import RateLimitedError, ReadError, TooSlowError, UnreachableError
 
 _BACKGROUND_RETRIES = 2
@@ -116,7 +116,7 @@ class Reader:
         of_query, of_extra = self._recall(query), self._recall(extra)
         a, b = of_query.allowed_query().text, of_extra.allowed_query().text
         both = f"SELECT (SELECT to_json(a) FROM ({a}) a) a, (SELECT to_json(b) FROM ({b}) b) b"
-        if self.transport.is_rate_limited and len(both) <= LONGEST_QUERY:
+        if self.transport.is_rate_limited and len(compact(both)) <= LONGEST_QUERY:
             try:
                 found = await self.row_or_refusal(Query(f"{query.purpose} and {extra.purpose}", both, query.params))
             except TooSlowError as error:

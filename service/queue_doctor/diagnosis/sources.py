@@ -99,8 +99,8 @@ async def survey(
 ) -> Discovery:
     backends = [backend for backend in BACKENDS if database.backend in (None, backend.name)]
     tables = tables_of([*backends, *database.tables])
-    # Only the states of a home-made table are checked against its enum, and a shorter statement saves requests.
-    catalog_read = catalog_query(tables, with_labels=bool(database.tables))
+    # Only a home-made table needs its enums and domains looked up, which costs buffers and requests.
+    catalog_read = catalog_query(tables, with_user_types=bool(database.tables))
     vitals: Row | ReadError | None = None
     try:
         if with_vitals:
