@@ -112,7 +112,7 @@ class Reader:
         return row
 
     async def row_and_extra(self, query: QueryWithFallbacks, extra: QueryWithFallbacks) -> tuple[Row, Row | ReadError]:
-        """Two queries with the same parameters, in one request if rationed and short enough. Only the first must work."""
+        """Two queries with the same parameters, sent as one where requests are rationed. Only the first must work."""
         of_query, of_extra = self._recall(query), self._recall(extra)
         a, b = of_query.allowed_query().text, of_extra.allowed_query().text
         both = f"SELECT (SELECT to_json(a) FROM ({a}) a) a, (SELECT to_json(b) FROM ({b}) b) b"
