@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
-from fnmatch import fnmatchcase
 from types import MappingProxyType
 
 from queue_doctor.backends.contract import Refusal
 from queue_doctor.backends.declaration import System
 from queue_doctor.backends.operator import Operator
 from queue_doctor.backends.reader.installation import Installation, sections_of
-from queue_doctor.db.catalog import Schema, Table
+from queue_doctor.db.catalog import Schema, Table, is_among
 from queue_doctor.model.snapshot import Section
 from queue_doctor.text import prose
 
@@ -74,7 +73,7 @@ class Backend(ABC):
         return self.name
 
     def has_table(self, name: str) -> bool:
-        return name in self.known_tables or any(fnmatchcase(name, each) for each in self.known_tables if "*" in each)
+        return is_among(name, self.known_tables)
 
     def variants(self, schema: Schema) -> Iterable["Backend"]:
         """Where users choose the names of its tables: a backend, with a label of its own, for each set in a schema."""

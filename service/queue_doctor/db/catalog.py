@@ -15,6 +15,11 @@ from queue_doctor.model.errors import ReadError
 from queue_doctor.text import prose
 
 
+def is_among(table: str, names: Collection[str]) -> bool:
+    """Whether a table has one of these names, in which * stands for any run of characters."""
+    return table in names or any(fnmatchcase(table, each) for each in names if "*" in each)
+
+
 @dataclass(frozen=True)
 class Table:
     columns: frozenset[str]
@@ -52,13 +57,7 @@ class Schema:
         return table in self.tables and column in self.tables[table].columns
 
     def tables_named(self, names: Collection[str]) -> dict[str, Table]:
-        """In a name, * stands for any run of characters."""
-        patterns = [each for each in names if "*" in each]
-        return {
-            name: table
-            for name, table in self.tables.items()
-            if name in names or any(fnmatchcase(name, each) for each in patterns)
-        }
+        return {name: table for name, table in self.tables.items() if is_among(name, names)}
 
     def require_access(self, table: str) -> None:
         """Known before asking, since an HTTP endpoint reports neither of these for what it is."""

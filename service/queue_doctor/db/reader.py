@@ -113,21 +113,28 @@ class Reader:
 
     async def row_and_extra(self, query: QueryWithFallbacks, extra: QueryWithFallbacks) -> tuple[Row, Row | ReadError]:
         """Two queries with the same parameters, sent as one where requests are rationed. Only the first must work."""
-        of_query, of_extra = self._recall(query), self._recall(extra)
-        a, b = of_query.allowed_query().text, of_extra.allowed_query().text
-        both = f"SELECT (SELECT to_json(a) FROM ({a}) a) a, (SELECT to_json(b) FROM ({b}) b) b"
-        if self.transport.is_rate_limited and len(compact(both)) <= LONGEST_QUERY:
-            try:
-                found = await self.row_or_refusal(Query(f"{query.purpose} and {extra.purpose}", both, query.params))
-            except TooSlowError as error:
-                return await self.row(query), error
-            if not isinstance(found, ReadError):
-                return of_query.annotate(found["a"]), of_extra.annotate(found["b"])
+        if self.transport.is_rate_limited and (rows := await self._in_one_request(query, extra)):
+            return rows
         row = await self.row(query)
         try:
             return row, await self.row(extra)
         except ReadError as error:
             return row, error
+
+    async def _in_one_request(
+        self, query: QueryWithFallbacks, extra: QueryWithFallbacks
+    ) -> tuple[Row, Row | ReadError] | None:
+        """None where the two queries together are too long for an endpoint, or are refused."""
+        of_query, of_extra = self._recall(query), self._recall(extra)
+        a, b = of_query.allowed_query().text, of_extra.allowed_query().text
+        both = f"SELECT (SELECT to_json(a) FROM ({a}) a) a, (SELECT to_json(b) FROM ({b}) b) b"
+        if len(compact(both)) > LONGEST_QUERY:
+            return None
+        try:
+            found = await self.row_or_refusal(Query(f"{query.purpose} and {extra.purpose}", both, query.params))
+        except TooSlowError as error:
+            return await self.row(query), error
+        return None if isinstance(found, ReadError) else (of_query.annotate(found["a"]), of_extra.annotate(found["b"]))
 
     def _recall(self, query: QueryWithFallbacks) -> Refusals:
         known = _refusals.get(self.transport, {}).get(query.purpose)
